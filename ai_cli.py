@@ -1,0 +1,5896 @@
+#!/usr/bin/env python3
+# /// script
+# requires-python = ">=3.10"
+# dependencies = []
+# ///
+"""Run coding agents in the background, over MCP or from a shell, and proxy a Qodalis CLI server.
+
+    argv ──> command line ──┐                         ┌── agents: argv out, events in
+                            ├──> operations ──> store ┤
+    stdio ──> JSON-RPC ─────┘                         └── supervisor, one per run ──> agent CLI
+                 └────────────> Qodalis client ──> urllib ──> server
+
+There is no daemon. Each run has a detached supervisor, which starts the agent with files for its
+three streams, folds the output into a summary as it comes, and records the outcome. It locks a
+file for as long as it lives and writes the outcome before it lets go, so a free lock with no
+outcome means that the run was lost. Every process of a run carries a random marker in its
+environment. Processes are stopped on the strength of that marker, never of a stored pid.
+
+    STATE/cwds/KEY/PID/     one run; KEY spells its work folder
+        run.json            what was asked; meta.json repeats it with the prompt and the outcome
+        stdin.txt, stdout.log, stderr.log           the agent's three streams
+        summary.json, answer.txt, events.jsonl      folded from the logs, and rebuilt if damaged
+        exit-status.json    the outcome, written once
+        lock, bell, queued, stop, unread            liveness, a wake-up call, and three flags
+    STATE/active/           a numbered ticket for each run that has not ended: the queue
+    STATE/sessions/         for each agent session, the runs that used it
+    STATE/worktrees/        private git worktrees
+
+Sections, each leaning only on those above it:
+
+     1. Errors                  7. Store               13. Agent server
+     2. JSON and text           8. Worktrees           14. Qodalis settings
+     3. Operating system        9. Supervisor          15. Qodalis client
+     4. Transcripts            10. Planning a run      16. Qodalis proxy
+     5. Agents                 11. Operations          17. Terminal output
+     6. Models and config      12. JSON-RPC and MCP    18. Command line
+
+Start-up time is mostly imports, so all but the cheapest are made where they are needed.
+"""
+
+from __future__ import annotations
+
+import sys
+
+# Piped in, a script has the current folder first on its path, and anyone's json.py would run.
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", sys.flags.isolated):
+    del sys.path[0]
+
+import io
+import json
+import os
+import re
+import time
+from contextlib import contextmanager, suppress
+
+TYPE_CHECKING = False  # typing.TYPE_CHECKING, without the cost of importing typing
+if TYPE_CHECKING:
+    import http.client
+    import socket
+    import ssl
+    import subprocess
+    import urllib.request
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from typing import IO, Any, NoReturn, TypeVar
+
+    Json = dict[str, Any]
+    T = TypeVar("T")
+
+__version__ = "1.0.0"
+__all__ = [
+    "Error",
+    "ProxyConfig",
+    "ProxyServer",
+    "RemoteError",
+    "RemoteServer",
+    "RpcError",
+    "kill",
+    "load_proxy_config",
+    "result",
+    "run",
+    "wait",
+]
+
+# Supervisors run this very code, so it may be piped in, or replaced on disk while we are running.
+MODULE_CODE = sys._getframe().f_code
+
+MB = 1024 * 1024
+FOREVER = float("inf")
+
+
+# === 1. Errors ===================================================================================
+
+
+class Error(Exception):
+    """An expected failure. Its text is one sentence that names the value and the remedy."""
+
+
+class UsageError(Error):
+    """The arguments were wrong, whatever the state of the machine."""
+
+
+def explain(error: Exception) -> str:
+    """Word an expected failure, or one of the operating system's, for the user."""
+    if not isinstance(error, OSError):
+        return str(error)
+    place = f" ({error.filename})" if error.filename else ""
+    return f"{error.strerror or error}{place}; check the path, its permissions and the disk space."
+
+
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    """End a sentence about a mistyped word with the nearest right one."""
+    import difflib
+
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"did you mean {nearest[0]}?" if nearest else otherwise
+
+
+# === 2. JSON and text ============================================================================
+
+ANSI_ESCAPE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)"
+
+
+def finite(literal: str) -> float:
+    number = float(literal)
+    if not -FOREVER < number < FOREVER:
+        raise ValueError(f"{literal} is not a JSON number")
+    return number
+
+
+DECODER = json.JSONDecoder(parse_float=finite, parse_constant=finite)
+
+
+def parse_json(text: str) -> Any:
+    """Parse strict JSON. Every kind of bad input is a ValueError."""
+    try:
+        return DECODER.decode(text)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def parse_object(data: bytes) -> Json:
+    """Return the JSON object in `data`, or an empty one if it holds anything else."""
+    try:
+        return pick(parse_json(data.decode(errors="replace")), dict)
+    except ValueError:
+        return {}
+
+
+def compact(value: Any) -> bytes:
+    """Encode as short UTF-8 JSON. A lone surrogate, which UTF-8 lacks, becomes its JSON escape."""
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return text.encode(errors="backslashreplace")
+
+
+def dig(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def pick(value: Any, kind: type[T], *keys: str) -> T:
+    """Follow `keys` into JSON that others wrote. What is absent or mistyped reads as empty."""
+    found = dig(value, *keys)
+    if kind is float and type(found) is int and abs(found) < 2**63:
+        found = float(found)
+    return found if type(found) is kind else kind()
+
+
+def present(**fields: Any) -> Json:
+    """Keep the fields that have a value."""
+    return {key: value for key, value in fields.items() if value}
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: max(limit - 3, 0)] + "..."
+
+
+def one_line(text: str, limit: int) -> str:
+    return shorten(" ".join(text[: limit * 50].split()), limit)
+
+
+def clip(value: Any, text_limit: int = sys.maxsize, depth: int = 50) -> Any:
+    """Copy JSON, cutting long strings and nesting that is too deep to encode again."""
+    if isinstance(value, str):
+        return shorten(value, text_limit)
+    if isinstance(value, dict):
+        return {k: clip(v, text_limit, depth - 1) for k, v in value.items()} if depth else "..."
+    if isinstance(value, list):
+        return [clip(item, text_limit, depth - 1) for item in value] if depth else "..."
+    return value
+
+
+def quote(value: Any) -> str:
+    """Show a user's value inside a message."""
+    return shorten(compact(clip(value, 200, 3)).decode(), 210)
+
+
+def timestamp(seconds: float) -> str:
+    whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+    return f"{whole}.{int(seconds % 1 * 1000):03}Z"
+
+
+def read_text(path: str, what: str, limit: int = 16 * MB) -> str:
+    """Read a file that a person saved, with or without a BOM and CRLF."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except UnicodeDecodeError:
+        text = "\0"
+    except OSError as error:
+        raise Error(f"Cannot read the {what} {path}: {error.strerror}; check the path.") from None
+    if "\0" in text:
+        raise Error(f"The {what} {path} is not UTF-8 text; save it as UTF-8.")
+    if len(text) > limit:
+        raise Error(f"The {what} {path} is over the limit of {limit // MB} MB; shorten it.")
+    return text
+
+
+# === 3. Operating system =========================================================================
+# Files, locks and process trees. Nothing outside this section asks which platform it is on.
+
+MARKER_VARIABLE = "AI_CLI_RUN"
+GRACE_SECONDS = 3  # between TERM and KILL
+HAS_PROC = sys.platform == "linux"
+
+
+class Marker:
+    """Says which run a process belongs to: the ids of the runs around it, outermost first.
+
+    It also carries the two limits that nested runs inherit.
+    """
+
+    def __init__(self, text: str) -> None:
+        match = re.fullmatch(r"(read-only|edit|full):(\d{1,9}):([0-9a-f.]{16,})", text)
+        self.text = text if match else ""
+        self.access = match[1] if match else "full"
+        self.max_depth = int(match[2]) if match else 0
+        self.ids = match[3].split(".") if match else []
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes import wintypes
+
+    LONGEST_NAME = 80  # a whole path may have 260 characters
+    PROGRAM_SUFFIXES = (".exe", ".cmd", ".bat", ".com")
+    NO_WINDOW, NEW_GROUP, SUSPENDED, BREAK_AWAY = 0x8000000, 0x200, 0x4, 0x1000000
+    JOB_KILL_ON_CLOSE, JOB_BREAKAWAY_OK = 0x2000, 0x800
+    KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
+
+    def is_root() -> bool:
+        return False
+
+    def understands_escapes(fd: int) -> bool:
+        console, mode = wintypes.HANDLE(msvcrt.get_osfhandle(fd)), wintypes.DWORD()
+        known = KERNEL.GetConsoleMode(console, ctypes.byref(mode))
+        return bool(known and KERNEL.SetConsoleMode(console, mode.value | 0x4))  # turn them on
+
+    def lock_file(fd: int, shared: bool, block: bool) -> bool:
+        flags = (0 if shared else 2) | (0 if block else 1)
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(fd))
+        return bool(KERNEL.LockFileEx(handle, flags, 0, 1, 0, ctypes.create_string_buffer(32)))
+
+    def unlock_file(fd: int) -> None:
+        KERNEL.UnlockFile(wintypes.HANDLE(msvcrt.get_osfhandle(fd)), 0, 0, 1, 0)
+
+    def rename(source: str, target: str) -> None:
+        """Windows refuses while a reader has the file open, which is never for long."""
+        for _ in range(200):
+            with suppress(PermissionError):
+                return os.replace(source, target)
+            time.sleep(0.01)
+        return os.replace(source, target)
+
+    def pid_exists(pid: int) -> bool:
+        handle = KERNEL.OpenProcess(0x100000, False, pid)  # the right to wait for it
+        running = bool(handle and KERNEL.WaitForSingleObject(handle, 0))
+        KERNEL.CloseHandle(handle)
+        return running
+
+    def safe_command(argv: list[str]) -> list[str]:
+        """Go around an npm shim, since cmd.exe would expand and execute parts of the arguments."""
+        if not argv[0].lower().endswith((".cmd", ".bat")):
+            return argv
+        folder, shim = os.path.dirname(argv[0]), read_bytes(argv[0]).decode(errors="replace")
+        if target := re.search(r'"%~?dp0%?\\([^"%]+\.(exe|[cm]?js))" +%\*', shim):
+            command = [os.path.join(folder, target[1]), *argv[1:]]
+            if target[2] == "exe":
+                return command
+            if node := find_program("node", [folder, *os.get_exec_path()]):
+                return safe_command([node, *command])
+        for word in argv:
+            if re.search(r'[%!^&|<>"\r\n]', word):
+                raise Error(
+                    f"{quote(word)} cannot pass safely through the batch file {argv[0]}; "
+                    "use a value without % ! ^ & | < > or quotes, or name the program itself."
+                )
+        return argv
+
+    def start_detached(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        import subprocess
+
+        with suppress(PermissionError):  # the job that we are in may forbid leaving it
+            flags = NO_WINDOW | NEW_GROUP | BREAK_AWAY
+            return subprocess.Popen(argv, creationflags=flags, **options)
+        return subprocess.Popen(argv, creationflags=NO_WINDOW | NEW_GROUP, **options)
+
+    def reap_detached(process: subprocess.Popen[bytes]) -> None:
+        process.returncode = 0  # it is the supervisor itself, and Windows has no zombies
+
+    def detach(taken: Callable[[int], bool]) -> int:
+        """Return our pid or, if that is taken, an odd number, which no process has."""
+        pid = os.getpid()
+        while taken(pid):
+            pid += 1 + pid % 2
+        return pid
+
+    def ring(path: str) -> None:
+        """Nothing to do: the bell polls."""
+
+    class Bell:
+        def __init__(self, path: str) -> None:
+            self.signal = 0
+
+        def wait(self, seconds: float) -> bool:
+            time.sleep(min(seconds, 0.05))
+            return False
+
+    def enclosing_markers(candidates: Callable[[], list[Marker]]) -> Iterator[Marker]:
+        for marker in candidates():
+            job = KERNEL.OpenJobObjectW(0x4, False, f"ai-cli-{marker.ids[-1]}")  # right to query
+            inside = wintypes.BOOL()
+            if job and KERNEL.IsProcessInJob(wintypes.HANDLE(-1), job, ctypes.byref(inside)):
+                KERNEL.CloseHandle(job)
+                if inside:
+                    yield marker
+
+    def stop_tree(run_id: str) -> None:
+        """Nothing to do: the job closed with the supervisor, and took the processes with it."""
+
+    class Tree:
+        """The agent and all that it starts, in a job that dies with the supervisor."""
+
+        def __init__(self, run_id: str, lock: int, rescue: list[str]) -> None:
+            self.job = KERNEL.CreateJobObjectW(None, f"ai-cli-{run_id}")
+            self.set_limits(JOB_KILL_ON_CLOSE | JOB_BREAKAWAY_OK)
+
+        def set_limits(self, flags: int) -> None:
+            size = 144 if sys.maxsize > 2**32 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+            limits = (wintypes.DWORD * (size // 4))(0, 0, 0, 0, flags)
+            if not KERNEL.SetInformationJobObject(self.job, 9, limits, size):
+                raise ctypes.WinError(ctypes.get_last_error())
+
+        def start(self, argv: list[str], env: dict[str, str], cwd: str, fds: list[int]) -> int:
+            import subprocess
+
+            streams: Json = dict(zip(("stdin", "stdout", "stderr"), fds, strict=True))
+            flags = NO_WINDOW | SUSPENDED  # so that it starts nothing before it is in the job
+            self.agent = subprocess.Popen(argv, env=env, cwd=cwd, creationflags=flags, **streams)
+            handle = KERNEL.OpenProcess(0x1F0FFF, False, self.agent.pid)  # every right
+            if not KERNEL.AssignProcessToJobObject(self.job, handle):
+                self.agent.kill()
+                raise ctypes.WinError(ctypes.get_last_error())
+            ctypes.WinDLL("ntdll").NtResumeProcess(handle)
+            return self.agent.pid
+
+        def exit_code(self) -> int | None:
+            return self.agent.poll()
+
+        def stop(self, nested: bool) -> None:
+            KERNEL.TerminateJobObject(self.job, 143)
+            accounts = (wintypes.DWORD * 12)()  # item 10 counts the processes that are left
+            for _ in range(GRACE_SECONDS * 100):
+                KERNEL.QueryInformationJobObject(self.job, 1, accounts, 48, None)
+                if not accounts[10]:
+                    break
+                time.sleep(0.01)
+
+        def release(self) -> None:
+            self.set_limits(JOB_BREAKAWAY_OK)
+
+else:
+    LONGEST_NAME = 255
+    PROGRAM_SUFFIXES = ("",)
+    rename = os.replace
+
+    def is_root() -> bool:
+        return os.geteuid() == 0
+
+    def understands_escapes(fd: int) -> bool:
+        return True
+
+    def lock_file(fd: int, shared: bool, block: bool) -> bool:
+        import fcntl
+
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            fcntl.flock(fd, mode if block else mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock_file(fd: int) -> None:
+        import fcntl
+
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def pid_exists(pid: int) -> bool:
+        try:
+            os.kill(pid, 0)
+        except (OSError, OverflowError) as error:
+            return isinstance(error, PermissionError)
+        return True
+
+    def safe_command(argv: list[str]) -> list[str]:
+        return argv
+
+    def start_detached(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        import subprocess
+
+        return subprocess.Popen(argv, start_new_session=True, **options)
+
+    def reap_detached(process: subprocess.Popen[bytes]) -> None:
+        process.wait()
+
+    def detach(taken: Callable[[int], bool]) -> int:
+        """Fork, so that the launcher is left with no zombie, until we have a pid that is free."""
+        while True:
+            if os.fork():
+                os._exit(0)
+            if not taken(os.getpid()):
+                os.setsid()
+                return os.getpid()
+
+    def ring(path: str) -> None:
+        """Wake a supervisor. Unlike a signal, this crosses pid namespaces and cannot miss."""
+        with suppress(OSError):
+            fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(fd, b".")
+            finally:
+                os.close(fd)
+
+    class Bell:
+        """A FIFO on which a supervisor sleeps until it is rung, is signalled or loses a child."""
+
+        def __init__(self, path: str) -> None:
+            import signal
+
+            self.signal = 0  # the one that asked us to stop
+            os.mkfifo(path, 0o600)
+            self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            signal.set_wakeup_fd(self.fd, warn_on_full_buffer=False)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda number, _: setattr(self, "signal", number))
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the launcher may have blocked some
+
+        def wait(self, seconds: float) -> bool:
+            import select
+
+            return bool(select.select([self.fd], [], [], seconds)[0] and os.read(self.fd, 4096))
+
+    class Process:
+        def __init__(self, pid: int, parent: int, born: str, marker: str) -> None:
+            self.pid, self.parent, self.marker = pid, parent, Marker(marker)
+            self.identity = (pid, born)  # a pid alone may come to mean another process
+            self.session = 0
+            with suppress(OSError):
+                self.session = os.getsid(pid)
+
+    def process_from_proc(pid: int) -> Process | None:
+        fields = read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
+        if not fields or fields[0] == "Z":
+            return None
+        environment = b"\0" + read_bytes(f"/proc/{pid}/environ")
+        marker = environment.partition(f"\0{MARKER_VARIABLE}=".encode())[2].partition(b"\0")[0]
+        return Process(pid, int(fields[1]), fields[19], marker.decode(errors="replace"))
+
+    def processes_from_ps() -> Iterator[Process]:
+        import subprocess
+
+        with_environment = "-E" if sys.platform == "darwin" else "e"
+        columns = [f"-o{name}=" for name in ("pid", "ppid", "state", "lstart", "command")]
+        argv = ["/bin/ps", "-A", "-ww", *columns, with_environment]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, env={"LC_ALL": "C"}) as ps:
+            listing = ps.communicate()[0].decode(errors="replace")
+        row = r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +((?:\S+ +){4}\d+)(.*)"
+        for pid, parent, born, command in re.findall(row, listing):
+            if int(pid) != ps.pid:
+                markers = re.findall(rf" {MARKER_VARIABLE}=(\S+)", command)
+                yield Process(int(pid), int(parent), born, markers[-1] if markers else "")
+
+    def process_table() -> dict[int, Process]:
+        """Every process but the zombies."""
+        if not HAS_PROC:
+            return {process.pid: process for process in processes_from_ps()}
+        found = (process_from_proc(int(name)) for name in os.listdir("/proc") if name.isdigit())
+        return {process.pid: process for process in found if process}
+
+    def enclosing_markers(candidates: Callable[[], list[Marker]]) -> Iterator[Marker]:
+        """The markers of our ancestors, which a client cannot strip as it can our own."""
+        lookup = process_from_proc if HAS_PROC else process_table().get
+        pid = os.getppid()
+        while pid > 1 and (process := lookup(pid)):
+            yield process.marker
+            pid = process.parent
+
+    def tree_members(run_id: str, seen: set[tuple[int, str]]) -> dict[Process, bool]:
+        """Find a run's processes, and say of each whether it belongs to a nested run.
+
+        They are those with its marker, those seen in it before, those in a session with a marked
+        one (the supervisor began a new session, so no stranger shares it), and their descendants.
+        """
+        table = process_table().values()
+        members = {p: p.marker.ids[-1] != run_id for p in table if run_id in p.marker.ids}
+        sessions = {p.session for p, nested in members.items() if not nested and p.session > 1}
+        children: dict[int, list[Process]] = {}
+        for process in table:
+            children.setdefault(process.parent, []).append(process)
+            if process.session in sessions or process.identity in seen:
+                members.setdefault(process, False)
+        unvisited = list(members)
+        while unvisited:
+            parent = unvisited.pop()
+            for child in children.get(parent.pid, []):
+                if child not in members:
+                    members[child] = members[parent]
+                    unvisited.append(child)
+        return members
+
+    def stop_tree(run_id: str, nested: bool = True, spare: int = 0) -> None:
+        """TERM a run's processes, KILL those that stay, and return when they are gone."""
+        import signal
+
+        began = time.monotonic()
+        seen: set[tuple[int, str]] = set()  # orphans would otherwise slip out of the tree
+        while (elapsed := time.monotonic() - began) < 3 * GRACE_SECONDS:  # some cannot be killed
+            members = tree_members(run_id, seen)
+            left = [p for p in members if nested or not members[p]]
+            left = [p for p in left if p.pid not in (os.getpid(), spare)]
+            if not left:
+                return
+            for process in left:
+                with suppress(OSError):
+                    # A nested supervisor needs a grace period of its own to record its outcome.
+                    if elapsed > GRACE_SECONDS * (2 if members[process] else 1):
+                        os.kill(process.pid, signal.SIGKILL)
+                    elif process.identity not in seen:
+                        os.kill(process.pid, signal.SIGTERM)
+                        os.kill(process.pid, signal.SIGCONT)
+                seen.add(process.identity)
+            time.sleep(min(0.005 + elapsed / 5, 0.1))
+
+    class Tree:
+        """The agent and all that it starts, with a guard that outlives a killed supervisor.
+
+        The guard is a sleeping `sh` that shares the run's lock. When our end of its pipe closes
+        it becomes the `rescue` command, which stops the tree and records the run as lost.
+        """
+
+        def __init__(self, run_id: str, lock: int, rescue: list[str]) -> None:
+            self.run_id, self.agent = run_id, 0
+            self.code: int | None = None
+            guard_end, self.lifeline = os.pipe()
+            os.set_inheritable(lock, True)
+            argv = ["/bin/sh", "-c", 'read _ <&1; exec "$@" >&2', "ai-cli-guard", *rescue]
+            actions = [(os.POSIX_SPAWN_DUP2, guard_end, 1)]
+            self.guard = os.posix_spawn(
+                argv[0], argv, os.environ, file_actions=actions, setpgroup=0
+            )
+            os.set_inheritable(lock, False)
+            os.close(guard_end)
+            if HAS_PROC:
+                with suppress(ImportError):  # some builds of Python lack ctypes
+                    import ctypes
+
+                    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: adopt orphans
+
+        def start(self, argv: list[str], env: dict[str, str], cwd: str, fds: list[int]) -> int:
+            import signal
+
+            actions = [(os.POSIX_SPAWN_DUP2, fd, stream) for stream, fd in enumerate(fds)]
+            ignored = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python, and not for the agent to copy
+            os.chdir(cwd)
+            self.agent = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigdef=ignored)
+            os.chdir("/")
+            return self.agent
+
+        def exit_code(self) -> int | None:
+            """Reap whatever has ended, and return the agent's code: negative for a signal."""
+            with suppress(ChildProcessError):
+                while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                    if child[0] == self.agent:
+                        self.code = os.waitstatus_to_exitcode(child[1])
+                    elif child[0] == self.guard:
+                        self.guard = 0
+            return self.code
+
+        def stop(self, nested: bool) -> None:
+            stop_tree(self.run_id, nested, spare=self.guard)
+            self.exit_code()
+
+        def release(self) -> None:
+            import signal
+
+            if self.guard:
+                os.kill(self.guard, signal.SIGKILL)
+                os.waitpid(self.guard, 0)
+
+
+def release_compiler_memory() -> None:
+    """Half of a server's memory is what compiling this file left free, and glibc holds on to."""
+    if sys.platform == "linux" and __name__ == "__main__":
+        with suppress(ImportError, AttributeError):  # no ctypes, or another C library
+            import ctypes
+
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def make_folder(path: str) -> str:
+    """Like os.makedirs, but every new level is private."""
+    if not os.path.isdir(path):
+        if os.path.dirname(path) != path:
+            make_folder(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+    return path
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_bytes(path: str) -> bytes:
+    """Read a file that may be gone, which is the same as empty."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def file_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def append_file(path: str, data: bytes = b"") -> None:
+    with open(path, "ab", opener=private) as file:
+        file.write(data)
+
+
+def replace_file(path: str, data: bytes, mode: int | None = None) -> None:
+    """Write a file so that readers see the old content or the new, never a part."""
+    draft = f"{path}.{new_id()}.tmp"
+    try:
+        append_file(draft, data)
+        if mode is not None:
+            os.chmod(draft, mode)
+        rename(draft, path)
+    except OSError:
+        remove_file(draft)
+        raise
+
+
+def remove_file(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def remove_folder(path: str) -> None:
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    with open(path, "ab", buffering=0, opener=private) as file:
+        lock_file(file.fileno(), shared=False, block=True)
+        try:
+            yield
+        finally:
+            unlock_file(file.fileno())
+
+
+def is_locked(path: str, block: bool = False) -> bool:
+    """Probe a lock, or wait for it to be free. Probes share, so none looks like an owner."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if not lock_file(file.fileno(), shared=True, block=block):
+                return True
+            unlock_file(file.fileno())
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
+
+
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise Error(
+            f"The current folder was deleted, so {quote(path)} leads nowhere; give a full path."
+        ) from None
+
+
+def is_within(path: str, folder: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def is_program(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def find_program(name: str, folders: Iterable[str]) -> str | None:
+    """Unlike shutil.which, this never looks in the current folder, which may be anyone's."""
+    for folder in filter(os.path.isabs, folders):
+        for suffix in PROGRAM_SUFFIXES:
+            path = os.path.join(folder, name if name.lower().endswith(suffix) else name + suffix)
+            if is_program(path):
+                return path
+    return None
+
+
+def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, bytes, str]:
+    """Run a short command, and return its exit code, stdout and stderr."""
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            safe_command(argv), input=data, capture_output=True, check=False, **options
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Error(f"{argv[0]} gave no answer in {error.timeout:.0f} s; try it by hand.") from None
+    return done.returncode, done.stdout, done.stderr.decode(errors="replace")
+
+
+# === 4. Transcripts ==============================================================================
+# What any agent's output comes down to: an answer, a list of events, and a few facts.
+
+LONGEST_LOG_LINE = 32 * MB
+TOOL_STATUSES = {
+    **dict.fromkeys(("success", "succeeded", "ok", "completed"), "success"),
+    **dict.fromkeys(("failed", "failure", "error", "errored"), "failed"),
+    **dict.fromkeys(("cancelled", "canceled"), "cancelled"),
+}
+FAILURE_KINDS = {  # the first that matches the agent's words
+    "session": r"no conversation found|no rollout found|error resuming session|session not found"
+    r"|already has an active writer",
+    "quota": r"\b(429|402)\b|quota|rate.?limit|usage limit|hit your .*limit|credit balance"
+    r"|resource.{1,10}exhausted|too many requests",
+    "auth": r"\b40[13]\b|unauthori[sz]ed|authenticat|not logged in|api.?key|auth ?(method|error)",
+    "network": r"\bE(CONN\w+|NOTFOUND|AI_AGAIN|TIMEDOUT|NETUNREACH)\b|network|fetch failed"
+    r"|connection (refused|failed|reset|error)|(unable to|cannot) connect|error sending request"
+    r"|stream disconnected|request timed out",
+}
+
+
+class Transcript:
+    """Collects what an agent's output says. Subclasses read one format each.
+
+    The caller takes `events` and `answer` away as they build up, so memory stays flat. `facts` is
+    small, and is what the store keeps as the run's summary:
+
+    session_id      the agent's own
+    ended           True after its successful end marker, False after a failing one
+    error, hint     why it failed in its own words, and codes that help to tell the kind
+    retrying, background_tasks, wake_at     what it is waiting for
+    usage, denied, extra                    tokens and cost, refused tools, more for agentOutput
+    """
+
+    denial = r"(?!)"  # matches the output of a tool call that was refused
+    noise = r"(?!)"  # matches lines of stderr that explain nothing
+
+    def __init__(self, record: Json, keep_tools: bool = False) -> None:
+        self.record = record
+        self.facts: Json = {}
+        self.events: list[Json] = []
+        self.answer: list[str] = []
+        self.answer_restarted = False  # `answer` replaces what was taken before
+        self.tools: list[Json] | None = [] if keep_tools else None  # for verbose results
+        self.open_calls: dict[str, tuple[Json, Json]] = {}
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Set up the state that a format needs."""
+
+    def read_stdout(self, line: bytes) -> None:
+        if len(line) >= LONGEST_LOG_LINE:
+            self.facts["skipped"] = True
+        elif line.lstrip().startswith(b"{") and (event := parse_object(line)):
+            self.read(event, pick(event, str, "type"))
+
+    def read(self, event: Json, kind: str) -> None:
+        """Take in one line of a JSON format."""
+
+    def read_stderr(self, line: str) -> None:
+        """Take in one line of stderr, where some agents report retries and refusals."""
+
+    def pause(self, final: bool) -> None:
+        """The agent has gone quiet or has ended: emit what was being held back."""
+
+    def set_session(self, session_id: str) -> None:
+        if 0 < len(session_id) < 200:
+            self.facts["session_id"] = session_id
+
+    def set_answer(self, text: str, append: bool = False) -> None:
+        if not append:
+            self.answer, self.answer_restarted = [], True
+        self.answer.append(text)
+
+    def resume(self) -> None:
+        """The model is at work, so any earlier retry or end marker is behind us."""
+        for key in ("retrying", "hint", "ended", "error"):
+            self.facts.pop(key, None)
+
+    def retry(self, reason: str) -> None:
+        self.facts["retrying"] = one_line(reason, 300)
+
+    def finish(self, succeeded: bool, error: str = "", hint: object = "") -> None:
+        self.facts.pop("retrying", None)
+        self.facts["ended"] = succeeded
+        self.facts.update(present(error=shorten(error, 1200), hint=hint and quote(hint)))
+
+    def add_usage(self, tokens_in: int, tokens_out: int, cost: float = 0) -> None:
+        """Input counts cached tokens and output counts reasoning. All zero means unknown."""
+        if 0 < tokens_in + tokens_out < 2**53 and min(tokens_in, tokens_out) >= 0:
+            usage = self.facts.setdefault("usage", {"input_tokens": 0, "output_tokens": 0})
+            usage["input_tokens"] += tokens_in
+            usage["output_tokens"] += tokens_out
+            if 0 < cost < 2**53:
+                usage["cost_usd"] = round(usage.get("cost_usd", 0) + cost, 8)
+
+    def add_extra(self, **fields: Any) -> None:
+        small = {key: clip(value, 200, 5) for key, value in fields.items() if value is not None}
+        if len(compact(small)) < 4000:
+            self.facts.setdefault("extra", {}).update(small)
+
+    def deny(self, tool: str) -> None:
+        denied = self.facts.setdefault("denied", [])
+        if tool and tool[:100] not in denied and len(denied) < 20:
+            denied.append(tool[:100])
+
+    def say(self, text: str) -> None:
+        if text.strip():
+            self.events.append({"kind": "message", "text": text})
+
+    def start_tool(
+        self, call_id: str, tool: str, given: Any, server: str = "", announce: bool = True
+    ) -> None:
+        call = describe_call(call_id, tool, given, server)
+        entry = {**present(server=server), "tool": tool, "input": None, "output": None}
+        if self.tools is not None:
+            entry["input"] = clip(given)
+            self.tools.append(entry)
+        self.open_calls[call_id] = (call, entry)
+        if announce:
+            self.events.append({"kind": "tool_call", "phase": "started", **call})
+
+    def end_tool(
+        self, call_id: str, output: Any, status: str, exit_code: Any = None, **more: Any
+    ) -> Json:
+        """Complete a call, and return its entry in `tools` for the format to add to."""
+        if call_id not in self.open_calls:
+            self.start_tool(call_id, "tool_result", None, announce=False)
+        call, entry = self.open_calls.pop(call_id)
+        status = TOOL_STATUSES.get(status.lower(), "unknown")
+        if type(exit_code) is int:
+            status, more["exit_code"] = "failed" if exit_code else "success", exit_code
+        preview = output[:300] if isinstance(output, str) else ""
+        if status == "failed" and re.search(self.denial, preview):
+            self.deny(call["tool"])
+        if self.tools is not None:
+            entry["output"] = clip(output)
+        more.update(present(preview=preview))
+        event = {"kind": "tool_call", "phase": "completed", **call, "status": status, **more}
+        self.events.append(event)
+        return entry
+
+
+def describe_call(call_id: str, tool: str, given: Any, server: str) -> Json:
+    """The fields that a tool call's two events share."""
+    tool, name = tool[:200], tool[:200]
+    if not server and tool.startswith(("mcp_", "acm_")):
+        match = re.fullmatch(r"mcp__(.+?)__(.+)|mcp_([^_]+)_(.+)|(acm)_(.+)", tool)
+        server, name = filter(None, match.groups()) if match else ("", tool)
+    command = pick(given, str, "command").strip()
+    summary = one_line(command or (f"{server}.{name}" if server else tool), 201)
+    path = pick(given, str, "file_path") or pick(given, str, "filePath")
+    return {
+        "tool": tool,
+        "summary": shorten(summary, 200),
+        **present(id=call_id[:200], server=server[:200], summary_truncated=len(summary) > 200),
+        **present(paths=[path] if path else pick(given, list, "paths")),
+    }
+
+
+def describe_failure(facts: Json, stderr: str, noise: str, exit_code: int | None) -> Json:
+    """Say why a run failed: in the agent's words where it left any."""
+    lines = re.split(r"[\r\n]+", re.sub(ANSI_ESCAPE, "", stderr))
+    telling = [line.strip() for line in lines if not re.search(rf"^\s+at |^\s*$|{noise}", line)]
+    words = pick(facts, str, "error") or "\n".join(telling[-6:])[-1200:]
+    words = words or pick(facts, str, "retrying")
+    evidence = f"{words} {facts.get('hint', '')}"
+    kinds = (
+        kind for kind, pattern in FAILURE_KINDS.items() if re.search(f"(?i){pattern}", evidence)
+    )
+    message = words
+    if not facts.get("error") and (not words or not exit_code):
+        how = f"exited with code {exit_code}" if exit_code else "ended before it finished its turn"
+        message = f"The agent {how}. {words}".strip()
+    if facts.get("skipped") and "ended" not in facts:
+        message += f" A line of its output was over {LONGEST_LOG_LINE // MB} MB and was not read."
+    return {"kind": next(kinds, "agent"), "message": message}
+
+
+# === 5. Agents ===================================================================================
+# One class for each CLI: how to start it, and how to read what it prints.
+
+ACCESS_LEVELS = ("read-only", "edit", "full")
+UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+AGENTS: dict[str, type[Agent]] = {}
+
+
+class Launch:
+    """What an agent needs to know to build its command line. It may change `env`."""
+
+    def __init__(self, program: str, env: dict[str, str], cwd: str) -> None:
+        self.program, self.env, self.cwd = program, env, cwd
+        self.model = self.effort = self.session = self.scratch = ""
+        self.access = "full"
+        self.fork = False
+        self.extra: list[str] = []  # the user's own arguments, from the config
+
+    def ask(self, *arguments: str) -> tuple[int, bytes, str]:
+        return capture([self.program, *arguments], env=self.env, cwd=self.cwd, timeout=30)
+
+    def settings_file(self, name: str, text: str) -> str:
+        path = os.path.join(make_folder(self.scratch), name)
+        replace_file(path, text.encode())
+        return path
+
+
+def option(flag: str, value: str) -> list[str]:
+    return [flag, value] if value else []
+
+
+class Agent(Transcript):
+    """The class describes a CLI; an instance reads the output of one run of it."""
+
+    name = ""
+    models: tuple[str, ...] = ()  # listed by `models`; other names work too
+    prefix = ""  # model names that begin so are routed here
+    install = login = ""  # the commands that `doctor --deep` suggests
+    enforces_access = True
+    can_fork = True
+    always_forks = False
+    folder_bound = False  # a session can only be continued in the folder where it began
+    logs_on_failure = False  # failed results carry the raw logs even beside an answer
+
+    def __init_subclass__(cls) -> None:
+        if cls.name:
+            AGENTS[cls.name] = cls
+
+    @classmethod
+    def model_flag(cls, model: str) -> str:
+        """What the CLI is told for a model name that was routed to it."""
+        return "" if model == cls.name else model
+
+    @classmethod
+    def efforts(cls, model: str) -> Sequence[str]:
+        return ()
+
+    @classmethod
+    def arguments(cls, launch: Launch) -> list[str]:
+        return launch.extra
+
+    @classmethod
+    def session_problem(cls, launch: Launch) -> str:
+        """Why a session that the store does not know would hang or silently start afresh."""
+        return ""
+
+    @classmethod
+    def logged_in(cls, launch: Launch) -> bool | None:
+        """Whether it has credentials, or None if there is no telling."""
+        return None
+
+    @classmethod
+    def obstacle(cls, launch: Launch) -> str:
+        """Anything else that would stop a run, worded as the step to take."""
+        return ""
+
+
+class Claude(Agent):
+    name = "claude"
+    models = ("sonnet", "sonnet[1m]", "opus", "opusplan", "fable", "haiku")
+    install, login = "npm install -g @anthropic-ai/claude-code", "claude auth login"
+    always_forks = True
+    denial = r"No such tool available|[Pp]ermission to use .* denied"
+
+    @classmethod
+    def efforts(cls, model: str) -> Sequence[str]:
+        return ("low", "medium", "high", "xhigh", "max")
+
+    @classmethod
+    def arguments(cls, launch: Launch) -> list[str]:
+        if launch.effort:
+            launch.env.pop("CLAUDE_CODE_EFFORT_LEVEL", None)  # it would beat --effort
+        return [
+            *launch.extra,
+            *("-p", "--output-format", "stream-json", "--verbose"),
+            *cls.access_flags(launch),
+            *option("--model", launch.model),
+            *option("--effort", launch.effort),
+            *(["--resume", launch.session, "--fork-session"] if launch.session else []),
+        ]
+
+    @staticmethod
+    def access_flags(launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["--dangerously-skip-permissions"]
+        if launch.access == "read-only":
+            flags = ["--tools", "Read,Grep,Glob", "--permission-mode", "dontAsk"]
+            return [*flags, "--strict-mcp-config", "--settings", '{"disableAllHooks":true}']
+        # --restricted drops the user's settings, and with them a login that is kept there.
+        home = launch.env.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+        settings = os.path.join(home, "settings.json")
+        return [
+            *("--restricted", *option("--settings", settings if os.path.isfile(settings) else "")),
+            *("--tools", "Read,Grep,Glob,Edit,Write", "--permission-mode", "acceptEdits"),
+            "--strict-mcp-config",
+        ]
+
+    @classmethod
+    def logged_in(cls, launch: Launch) -> bool | None:
+        return launch.ask("auth", "status")[0] == 0
+
+    @classmethod
+    def obstacle(cls, launch: Launch) -> str:
+        if is_root() and launch.env.get("IS_SANDBOX") != "1":
+            return "Claude refuses full access as root: use another user, or --access edit."
+        return ""
+
+    def read(self, event: Json, kind: str) -> None:
+        own = not event.get("parent_tool_use_id")  # otherwise a subagent is speaking
+        if own:
+            self.set_session(pick(event, str, "session_id"))
+        if kind == "system":
+            self.read_system(event, pick(event, str, "subtype"))
+        elif kind == "result":
+            self.read_result(event)
+        elif kind in ("assistant", "user") and not event.get("is_api_error_message"):
+            if kind == "assistant" and own:
+                self.resume()
+            for block in pick(event, list, "message", "content"):
+                self.read_block(block, speaking=kind == "assistant" and own)
+            if "scheduledFor" in pick(event, dict, "tool_use_result"):  # 0 cancels the wake-up
+                self.facts["wake_at"] = pick(event, float, "tool_use_result", "scheduledFor") / 1000
+
+    def read_system(self, event: Json, subtype: str) -> None:
+        if subtype == "init":  # also begins each later turn, after background work
+            self.resume()
+        elif subtype == "api_retry":
+            self.retry(f"{event.get('error_status') or 'no reply'}: {pick(event, str, 'error')}")
+        elif subtype == "background_tasks_changed":
+            self.facts["background_tasks"] = len(pick(event, list, "tasks"))
+
+    def read_block(self, block: Any, speaking: bool) -> None:
+        kind = pick(block, str, "type")
+        if kind == "text" and speaking:
+            self.say(pick(block, str, "text"))
+            if not self.facts.get("answered"):  # until a result, all that was said is the answer
+                self.set_answer(pick(block, str, "text"), append=True)
+        elif kind == "tool_use":
+            self.start_tool(pick(block, str, "id"), pick(block, str, "name"), block.get("input"))
+        elif kind == "tool_result":
+            texts = (pick(part, str, "text") for part in pick(block, list, "content"))
+            output = next(filter(None, texts), block.get("content"))
+            status = "failed" if block.get("is_error") else "success"
+            self.end_tool(pick(block, str, "tool_use_id"), output, status)
+
+    def read_result(self, event: Json) -> None:
+        text, subtype = pick(event, str, "result"), pick(event, str, "subtype")
+        if event.get("is_error") or subtype.startswith("error"):
+            errors = "\n".join(pick(error, str) for error in pick(event, list, "errors"))
+            self.finish(False, text or errors or subtype, event.get("api_error_status"))
+        else:
+            self.finish(True)
+            if text:
+                self.set_answer(text)
+                self.facts["answered"] = True
+        for denial in pick(event, list, "permission_denials"):
+            self.deny(pick(denial, str, "tool_name"))
+        inputs = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+        recent = pick(event, dict, "model_usage_since_last_result").values()
+        cost = sum(pick(model, float, "costUSD") for model in recent)
+        if not recent and not self.record.get("resumes") and "usage" not in self.facts:
+            cost = pick(event, float, "total_cost_usd")  # the whole session's, here the same
+        tokens_in = sum(pick(event, int, "usage", key) for key in inputs)
+        self.add_usage(tokens_in, pick(event, int, "usage", "output_tokens"), cost)
+
+
+class Codex(Agent):
+    name, prefix = "codex", "gpt-"
+    TOP_EFFORT = {
+        "gpt-6-astra": "ultra",
+        "gpt-5.4": "xhigh",
+        "gpt-5.6-sol": "ultra",
+        "gpt-5.6-terra": "ultra",
+        "gpt-5.6-luna": "max",
+        "gpt-5.5": "xhigh",
+        "gpt-5.4-mini": "xhigh",
+        "gpt-5.3-codex": "xhigh",
+        "gpt-5.3-codex-spark": "xhigh",
+        "gpt-5.2": "xhigh",
+        "gpt-6.3-astra": "persistent",
+        "gpt-6.2-astra": "ultra",
+        "gpt-6.2-sol": "ultra",
+        "gpt-6.1-sol": "ultra",
+        "gpt-6.1-terra": "ultra",
+        "gpt-6-sol": "ultra",
+        "gpt-6-luna": "max",
+    }
+    models = tuple(TOP_EFFORT)
+    install, login = "npm install -g @openai/codex", "codex login"
+    denial = r"Read-only file system|Operation not permitted"
+    noise = r"^WARNING: |^- To "
+
+    @classmethod
+    def efforts(cls, model: str) -> Sequence[str]:
+        scale = ("low", "medium", "high", "xhigh", "max", "ultra", "persistent")
+        return scale[: scale.index(cls.TOP_EFFORT.get(model, "xhigh")) + 1]
+
+    @classmethod
+    def arguments(cls, launch: Launch) -> list[str]:
+        return [
+            *("exec", *launch.extra, "--json", "--skip-git-repo-check"),
+            *cls.access_flags(launch),
+            *option("-m", launch.model),
+            *option("-c", launch.effort and f"model_reasoning_effort={launch.effort}"),
+            *option("-C", launch.session and launch.cwd),  # or it resumes in the old folder
+            *option("fork" if launch.fork else "resume", launch.session),
+            "-",
+        ]
+
+    @staticmethod
+    def access_flags(launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["--dangerously-bypass-approvals-and-sandbox"]
+        # MCP servers run outside the sandbox, and can only be turned off one by one.
+        code, listing, _ = launch.ask("mcp", "list", "--json")
+        servers = parse_object(b'{"all":%b}' % listing).get("all")
+        if code or not isinstance(servers, list):
+            raise Error(
+                f"Codex cannot be held to {launch.access} access, because `codex mcp list --json` "
+                "failed; run that command and fix what it reports."
+            )
+        off = (compact(pick(s, str, "name")).decode() + "={enabled=false}" for s in servers)
+        settings = ["approval_policy=never", f"mcp_servers={{{','.join(off)}}}"]
+        if launch.access == "edit":
+            limits = ("exclude_slash_tmp=true", "exclude_tmpdir_env_var=true", "writable_roots=[]")
+            settings += [f"sandbox_workspace_write.{limit}" for limit in limits]
+        sandbox = "workspace-write" if launch.access == "edit" else "read-only"
+        return ["-s", sandbox, "--ignore-rules", *(word for s in settings for word in ("-c", s))]
+
+    @classmethod
+    def session_problem(cls, launch: Launch) -> str:
+        return "" if re.fullmatch(UUID, launch.session) else "its session ids are UUIDs"
+
+    @classmethod
+    def logged_in(cls, launch: Launch) -> bool | None:
+        return bool(launch.env.get("CODEX_API_KEY")) or launch.ask("login", "status")[0] == 0
+
+    def prepare(self) -> None:
+        self.facts["extra"] = {"token_count": None}
+
+    def read(self, event: Json, kind: str) -> None:
+        if kind == "thread.started":
+            self.set_session(pick(event, str, "thread_id"))
+        elif kind in ("item.started", "item.completed"):
+            self.read_item(pick(event, dict, "item"), done=kind == "item.completed")
+        elif kind == "error":  # only turn.failed is final
+            self.retry(pick(event, str, "message"))
+        elif kind == "turn.failed":
+            self.finish(False, pick(event, str, "error", "message"))
+        elif kind == "turn.completed":
+            self.finish(True)
+            self.read_usage(pick(event, dict, "usage"))
+
+    def read_usage(self, usage: Json) -> None:
+        """Codex counts the whole session, so this run's share needs the count before it."""
+        keys = ("input_tokens", "output_tokens")
+        self.facts["session_usage"] = {key: pick(usage, int, key) for key in keys}
+        before = self.record.get("session_usage")
+        if before or not self.record.get("resumes"):
+            self.facts.pop("usage", None)
+            self.add_usage(*(pick(usage, int, key) - pick(before, int, key) for key in keys))
+
+    def read_item(self, item: Json, done: bool) -> None:
+        kind, call_id = pick(item, str, "type"), pick(item, str, "id")
+        if kind != "error":  # those are warnings
+            self.resume()
+        if kind == "agent_message" and done:
+            self.say(pick(item, str, "text"))
+            self.set_answer(pick(item, str, "text"))
+        given: Any
+        if kind == "command_execution":
+            tool, given, output = kind, {"command": item.get("command")}, "aggregated_output"
+        elif kind == "mcp_tool_call":
+            tool, given, output = pick(item, str, "tool"), item.get("arguments"), "result"
+        elif kind == "file_change":
+            paths = [pick(change, str, "path") for change in pick(item, list, "changes")]
+            tool, given, output = kind, {"paths": paths}, "status"
+        else:
+            return
+        if call_id not in self.open_calls:
+            self.start_tool(call_id, tool, given, pick(item, str, "server"), announce=not done)
+        if done:
+            status, code = pick(item, str, "status") or "success", item.get("exit_code")
+            entry = self.end_tool(call_id, item.get(output), status, code)
+            if kind == "command_execution":
+                entry["exit_code"] = code if type(code) is int else None
+
+    def read_stderr(self, line: str) -> None:
+        if "patch rejected" in line:
+            self.deny("apply_patch")
+
+
+class Gemini(Agent):
+    name = prefix = "gemini"
+    models = (
+        *("gemini-2.5-pro", "gemini-2.5-flash", "gemini-3.1-pro-preview", "gemini-3-pro-preview"),
+        *("gemini-3-flash-preview", "gemini-3.8-flash", "gemini-3.5-flash-lite"),
+        "gemini-3.1-pro-preview-customtools",
+    )
+    install, login = "npm install -g @google/gemini-cli", "gemini"
+    can_fork, folder_bound = False, True
+    denial = r'^Tool ".*" not found|denied by policy|not in workspace'
+    noise = r"^(Warning: 256-color|YOLO mode|Ripgrep is not|\[STARTUP\])"
+
+    @classmethod
+    def arguments(cls, launch: Launch) -> list[str]:
+        launch.env.pop("GEMINI_CLI_IN_SHELL", None)  # with it, a prompt on stdin is refused
+        return [
+            *(*launch.extra, "--output-format", "stream-json", "--skip-trust"),
+            *cls.access_flags(launch),
+            *option("-m", launch.model),
+            *option("--resume", launch.session),
+        ]
+
+    @staticmethod
+    def access_flags(launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["-y"]
+        tools = ["read_file", "read_many_files", "list_directory", "glob", "grep_search"]
+        tools += ["write_file", "replace"] if launch.access == "edit" else []
+        rule = '[[rule]]\ntoolName = {}\ndecision = "{}"\npriority = {}\n'
+        policy = rule.format('"*"', "deny", 998) + rule.format(json.dumps(tools), "allow", 999)
+        path = launch.settings_file(f"gemini-{launch.access}.toml", policy)
+        if "," in path:  # it would be read as two paths, and the policy silently skipped
+            raise Error(f"Gemini cannot load {path}; set AI_CLI_STATE_DIR to a path with no comma.")
+        mode = "auto_edit" if launch.access == "edit" else "default"
+        return ["--approval-mode", mode, "--admin-policy", path]
+
+    @classmethod
+    def logged_in(cls, launch: Launch) -> bool | None:
+        settings = parse_object(read_bytes(os.path.expanduser("~/.gemini/settings.json")))
+        chosen = dig(settings, "security", "auth", "selectedType")
+        return True if launch.env.get("GEMINI_API_KEY") else None if chosen else False
+
+    def prepare(self) -> None:
+        self.fragments: list[str] = []
+        self.speaking = False
+
+    def read(self, event: Json, kind: str) -> None:
+        if kind == "message" and event.get("role") == "assistant":
+            return self.read_fragment(pick(event, str, "content"))
+        self.pause(final=False)
+        self.speaking = False
+        call_id, status = pick(event, str, "tool_id"), pick(event, str, "status")
+        if kind == "init":
+            self.set_session(pick(event, str, "session_id"))
+        elif kind == "tool_use":
+            self.resume()
+            self.start_tool(call_id, pick(event, str, "tool_name"), event.get("parameters"))
+        elif kind == "tool_result":
+            self.end_tool(call_id, event.get("output"), status)["status"] = status
+        elif kind == "error" and event.get("severity") != "warning":
+            self.facts["error"] = shorten(pick(event, str, "message"), 1200)
+        elif kind == "result":
+            self.finish(status == "success", pick(event, str, "error", "message"))
+            self.add_extra(stats=event.get("stats"))
+            keys = ("input_tokens", "output_tokens", "total_tokens")
+            tokens_in, tokens_out, total = (pick(event, int, "stats", key) for key in keys)
+            self.add_usage(tokens_in, max(tokens_out, total - tokens_in))  # total has the thoughts
+        return None
+
+    def read_fragment(self, text: str) -> None:
+        self.resume()
+        self.fragments.append(text)
+        if self.speaking:
+            self.set_answer(text, append=True)
+        elif text.strip():
+            self.set_answer("".join(self.fragments))
+            self.speaking = True
+        if len(self.fragments) > 2000:  # an endless message must not fill memory
+            self.pause(final=False)
+
+    def pause(self, final: bool) -> None:
+        self.say("".join(self.fragments))
+        self.fragments = []
+
+    def read_stderr(self, line: str) -> None:
+        if "Retrying" in line and "ended" not in self.facts:
+            self.retry(line.partition("Retrying")[0])
+        elif status := re.fullmatch(r"\s+status: (\d{3})\s*", line):
+            self.facts["hint"] = status[1]
+
+
+class PlainText(Agent):
+    """An agent from the config whose whole stdout is its answer."""
+
+    enforces_access = can_fork = False
+
+    def prepare(self) -> None:
+        self.facts["ended"] = None  # there is no end marker: the exit code decides
+        self.gap: str | None = None  # white space, held back so that the answer comes out trimmed
+
+    def read_stdout(self, line: bytes) -> None:
+        text = line.decode(errors="replace").replace("\r\n", "\n")
+        self.read_text(re.sub(ANSI_ESCAPE, "", text) if "\x1b" in text else text)
+
+    def read_text(self, line: str) -> None:
+        self.say(line.rstrip("\n"))
+        self.add_to_answer(line)
+
+    def add_to_answer(self, line: str) -> None:
+        if text := line.rstrip():
+            self.set_answer(text.lstrip() if self.gap is None else self.gap + text, append=True)
+            self.gap = line[len(text) :]
+        elif self.gap is not None:
+            self.gap += line
+
+
+class Forge(PlainText):
+    name = "forge"
+    models = ("forge",)
+    install, login = "npm install -g forgecode", "forge"
+    noise = r"^[⠀-⣿]"  # its spinner
+    TITLE = r"(?:●|⚠️?) +\[\d\d:\d\d:\d\d\] +(.*)"
+
+    @classmethod
+    def arguments(cls, launch: Launch) -> list[str]:
+        return [*launch.extra, "-C", launch.cwd, *option("--conversation-id", launch.session)]
+
+    @classmethod
+    def session_problem(cls, launch: Launch) -> str:
+        return Codex.session_problem(launch)
+
+    def prepare(self) -> None:
+        self.gap = None
+        self.in_turn = False
+        self.commands = 0
+
+    def read_text(self, line: str) -> None:
+        match = re.match(self.TITLE, line)
+        title = match[1].strip() if match else ""
+        word, _, detail = title.partition(" ")
+        if word in ("Initialize", "Continue") and not self.in_turn:
+            self.in_turn = True
+            self.set_session(detail)
+            if word == "Initialize" and self.record.get("resumes"):
+                self.facts["wrong_session"] = True
+        elif word == "Finished" and detail == self.facts.get("session_id"):
+            self.pause(final=True)
+            self.in_turn = False
+            self.finish(not self.facts.get("gave_up"), self.facts.get("gave_up", ""))
+        else:
+            if title:
+                self.read_title(title)
+            elif summary := re.match(r"(?:Summary|Completed successfully):(.*)", line):
+                self.say(summary[1].strip())
+            if self.in_turn:
+                self.add_to_answer(line)
+
+    def read_title(self, title: str) -> None:
+        if title.startswith("ERROR:"):
+            return self.retry(title)
+        self.facts.pop("retrying", None)
+        if re.match(r"Maximum (request|tool failure)", title):  # `Finished` follows all the same
+            self.facts["gave_up"] = shorten(title, 300)
+        elif command := re.fullmatch(r"Execute \[(.*?)\] *(.*)", title):
+            self.pause(final=True)
+            shell = command[1] if re.fullmatch(r"\S+", command[1]) else "shell"
+            self.start_tool(f"forge_{self.commands}", shell, {"command": command[2]})
+            self.commands += 1
+        return None
+
+    def pause(self, final: bool) -> None:
+        for call_id in list(self.open_calls) if final else []:
+            self.end_tool(call_id, None, "unknown")
+
+    def read_stderr(self, line: str) -> None:
+        title = re.search(self.TITLE, re.sub(ANSI_ESCAPE, "", line))
+        if title and title[1].startswith("ERROR:"):
+            self.facts["error"] = shorten(title[1].strip(), 1200)
+
+
+class OpenCode(Agent):
+    name, prefix = "opencode", "oc-"
+    models = ("opencode",)
+    install, login = "npm install -g opencode-ai", "opencode auth login"
+    folder_bound = logs_on_failure = True
+    denial = r"unavailable tool|a rule which prevents you|rejected permission"
+
+    @classmethod
+    def model_flag(cls, model: str) -> str:
+        if model != cls.name and not re.fullmatch(r"oc-[^/\s-][^/\s]*/\S+", model):
+            raise Error(f"{quote(model)} is not a model of OpenCode; write oc-PROVIDER/MODEL.")
+        return "" if model == cls.name else model.removeprefix(cls.prefix)
+
+    @classmethod
+    def arguments(cls, launch: Launch) -> list[str]:
+        return [
+            *("run", *launch.extra, "--format", "json", "--dir", launch.cwd),
+            *cls.access_flags(launch),
+            *option("-m", launch.model),
+            *option("--session", launch.session),
+            *(["--fork"] if launch.fork else []),
+        ]
+
+    @staticmethod
+    def access_flags(launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["--auto"]
+        permission: Json = dict.fromkeys(("read", "grep", "glob", "list"), "allow")
+        if launch.access == "edit":
+            permission["edit"] = OpenCode.edit_rules(launch.cwd)
+        name = f"ai-cli-{new_id()}"  # no config file can have added rules under this name
+        config = parse_object(os.fsencode(launch.env.get("OPENCODE_CONFIG_CONTENT", "")))
+        agent = {"mode": "primary", "permission": {"*": "deny", **permission}}
+        config["agent"] = {**pick(config, dict, "agent"), name: agent}
+        launch.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
+        return ["--agent", name]
+
+    @staticmethod
+    def edit_rules(cwd: str) -> Json | str:
+        """OpenCode takes the whole repository for its folder, and names files from its root."""
+        root = cwd = os.path.realpath(cwd)
+        while not os.path.exists(os.path.join(root, ".git")) and os.path.dirname(root) != root:
+            root = os.path.dirname(root)
+        if root == cwd or not os.path.exists(os.path.join(root, ".git")):
+            return "allow"
+        return {"*": "deny", os.path.relpath(cwd, root).replace(os.sep, "/") + "/*": "allow"}
+
+    @classmethod
+    def session_problem(cls, launch: Launch) -> str:
+        exported = launch.ask("export", launch.session)[1]
+        field = re.search(rb'"directory": *"(\\.|[^"\\])*"', exported)
+        home = pick(parse_object(b"{%b}" % field[0]), str, "directory") if field else launch.cwd
+        if os.path.realpath(home) != os.path.realpath(launch.cwd):
+            return f"it works only in the folder where it began, {home}"
+        return ""
+
+    @classmethod
+    def logged_in(cls, launch: Launch) -> bool | None:
+        listing = launch.ask("auth", "list")[1]  # keys in its config file are not listed
+        return True if re.search(rb"[1-9]\d* (credential|environment var)", listing) else None
+
+    def read(self, event: Json, kind: str) -> None:
+        self.set_session(pick(event, str, "sessionID"))
+        part = pick(event, dict, "part")
+        if kind == "step_start":
+            self.resume()
+        elif kind == "text" and pick(part, str, "text").strip():
+            self.say(part["text"])
+            self.set_answer(part["text"])
+        elif kind == "tool_use":
+            self.read_tool(pick(part, str, "callID"), pick(part, str, "tool"), part.get("state"))
+        elif kind == "step_finish":
+            self.read_step(part, pick(part, str, "reason"))
+        elif kind == "error":
+            name, data = pick(event, str, "error", "name"), dig(event, "error", "data")
+            self.finish(False, pick(data, str, "message") or name, [name, dig(data, "statusCode")])
+
+    def read_tool(self, call_id: str, tool: str, state: Any) -> None:
+        status = pick(state, str, "status")
+        going = status in ("running", "pending")
+        if call_id not in self.open_calls:
+            self.start_tool(call_id, tool, dig(state, "input"), announce=going)
+        if not going:
+            began, ended = pick(state, int, "time", "start"), pick(state, int, "time", "end")
+            timing = {"duration_ms": ended - began} if 0 < began <= ended else {}
+            output = dig(state, "error") or dig(state, "output")
+            self.end_tool(call_id, output, status, dig(state, "metadata", "exit"), **timing)
+
+    def read_step(self, part: Json, reason: str) -> None:
+        tokens = part.get("tokens")
+        self.add_extra(tokens=tokens, cost=part.get("cost"))
+        cached = pick(tokens, int, "cache", "read") + pick(tokens, int, "cache", "write")
+        tokens_out = pick(tokens, int, "output") + pick(tokens, int, "reasoning")
+        self.add_usage(pick(tokens, int, "input") + cached, tokens_out, pick(part, float, "cost"))
+        if reason == "stop":
+            self.finish(True)
+        elif reason in ("length", "content-filter", "error"):
+            self.facts.setdefault("error", f"The model stopped early: {reason}.")
+
+
+FORMATS: dict[str, type[Agent]] = {**AGENTS, "text": PlainText}
+
+
+# === 6. Models and config ========================================================================
+
+BUILT_IN_ALIASES: Json = {
+    "claude-ultra": {"model": "opus", "reasoning_effort": "max"},
+    "codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"},
+    "gemini-ultra": {"model": "gemini-3.1-pro-preview"},
+}
+NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_-]*"
+# Where installers put programs. A desktop app starts us with none of these on PATH.
+INSTALL_FOLDERS = (
+    *("~/.local/bin", "$VOLTA_HOME/bin", "~/.volta/bin", "$BUN_INSTALL/bin", "~/.bun/bin"),
+    *("$NVM_DIR/versions/node/*/bin", "~/.nvm/versions/node/*/bin"),
+    "~/.config/nvm/versions/node/*/bin",
+    *("$FNM_DIR/node-versions/*/installation/bin", "~/.fnm/node-versions/*/installation/bin"),
+    "~/.local/share/fnm/node-versions/*/installation/bin",
+    "~/Library/Application Support/fnm/node-versions/*/installation/bin",
+    *("~/.npm-global/bin", "~/.opencode/bin", "$APPDATA/npm", "~/.linuxbrew/bin"),
+    *("/opt/homebrew/bin", "/home/linuxbrew/.linuxbrew/bin", "/usr/local/bin"),
+)
+
+
+def catalogue() -> list[str]:
+    return [model for agent in AGENTS.values() for model in agent.models]
+
+
+def program_folders() -> Iterator[str]:
+    """PATH, then the installers' folders with the newest version of Node first."""
+    yield from os.get_exec_path()
+    for pattern in INSTALL_FOLDERS:
+        folder, star, rest = os.path.expandvars(os.path.expanduser(pattern)).partition("*")
+        versions = list_folder(folder) if star and os.access(folder, os.R_OK) else [""]
+        versions.sort(key=lambda name: [int(n) for n in re.findall(r"\d+", name)], reverse=True)
+        yield from (os.path.normpath(folder + version + rest) for version in versions)
+
+
+def whole_number_setting(variable: str, default: int) -> int:
+    value = os.environ.get(variable, "").strip()
+    if value and not re.fullmatch(r"0*[1-9][0-9]{0,8}", value):
+        raise Error(f"{variable} is {quote(value)}; set it to a whole number above 0.")
+    return int(value or default)
+
+
+def log(message: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or never was open
+        sys.stderr.write(f"ai-cli: {one_line(message, 2000)}\n")
+        sys.stderr.flush()
+
+
+class Backend:
+    """An agent as the user has it: built in or from the config, with its program located."""
+
+    FIELDS: Json = {"args": list, "env": dict, "max_parallel": int}
+
+    def __init__(self, name: str, entry: Any) -> None:
+        self.name, self.built_in = name, name in AGENTS
+        self.check(entry)
+        self.format = name if self.built_in else entry.get("format", "text")
+        self.agent = AGENTS.get(name, PlainText)  # a new agent's flags are all in its command
+        self.command: list[str] = entry.get("command", [name])
+        self.extra: list[str] = self.command[1:] + entry.get("args", [])
+        self.env: dict[str, str] = entry.get("env", {})
+        self.max_parallel: int = entry.get("max_parallel", 0)
+
+    def check(self, entry: Any) -> None:
+        fields = self.FIELDS if self.built_in else {**self.FIELDS, "command": list, "format": str}
+        if not isinstance(entry, dict):
+            raise Error("it must be an object")
+        for key, value in entry.items():
+            if key not in fields:
+                raise Error(f"{quote(key)} is unknown; use {', '.join(fields)}")
+            if type(value) is not fields[key] or (key == "max_parallel" and value < 1):
+                shape = {list: "a list", dict: "an object", int: "a number above 0", str: "text"}
+                raise Error(f"{key} must be {shape[fields[key]]}")
+        env = entry.get("env", {})
+        words = [*entry.get("command", []), *entry.get("args", []), *env, *env.values()]
+        if not all(isinstance(word, str) and "\0" not in word for word in words):
+            raise Error("command, args and env may hold only text")
+        if not all(re.fullmatch(r"[^=]+", key) for key in env):
+            raise Error("a name in env is empty or has an = in it")
+        if not self.built_in and not entry.get("command"):
+            raise Error(f"give it a command, or name one of {', '.join(AGENTS)}")
+        if entry.get("format", "text") not in FORMATS:
+            raise Error(f"its format must be one of {', '.join(FORMATS)}")
+
+    def locate(self) -> Json:
+        """Find the program without running it, and report it as `doctor` does."""
+        variable = f"{self.name.upper()}_CLI_NAME"
+        override = os.environ.get(variable, "") if self.built_in else ""
+        command = override or os.path.expanduser(self.command[0])
+        local = os.path.expanduser(os.path.join("~", f".{self.name}", "local", self.name))
+        found: Json = {"configuredCommand": command, "resolvedPath": None, "available": False}
+        found["lookup"] = "env" if override else "path"
+        if os.path.isabs(command):
+            found["resolvedPath"] = command
+        elif os.path.dirname(command):
+            source = variable if override else f"The command of the agent {self.name}"
+            found["error"] = f"{source} is {quote(command)}; use a bare name or a full path."
+        elif self.built_in and not override and is_program(local):
+            found.update(resolvedPath=local, lookup="local")
+        else:
+            found["resolvedPath"] = find_program(command, program_folders())
+        found["available"] = is_program(found["resolvedPath"] or "")
+        return found
+
+    def launch(self, cwd: str) -> Launch:
+        found = self.locate()
+        if not found["available"]:
+            raise Error(found.get("error") or self.missing(found["configuredCommand"]))
+        program, path = found["resolvedPath"], os.get_exec_path()
+        beside = os.path.dirname(program)
+        if beside not in path and find_program("node", [beside]):  # the Node it was installed for
+            path.insert(0, beside)
+        elif (node := find_program("node", program_folders())) and not find_program("node", path):
+            path.append(os.path.dirname(node))
+        env = {**os.environ, "PATH": os.pathsep.join(path), "PWD": cwd, **self.env}
+        launch = Launch(program, env, cwd)
+        launch.extra = self.extra
+        return launch
+
+    def missing(self, command: str) -> str:
+        if not self.built_in:
+            return f"The program {quote(command)} was not found; install it or fix the config."
+        installed = [name for name in AGENTS if Backend(name, {}).locate()["available"]]
+        others = f", or give the model of an installed agent ({', '.join(installed)})"
+        return (
+            f"The program {quote(command)} was not found; install it with `{self.agent.install}` "
+            f"or set {self.name.upper()}_CLI_NAME to its full path{others if installed else ''}."
+        )
+
+
+def config_path() -> str:
+    if chosen := os.environ.get("AI_CLI_CONFIG_PATH"):
+        return absolute(chosen)
+    base = os.environ.get("XDG_CONFIG_HOME", "")
+    base = base if os.path.isabs(base) else os.path.expanduser(os.path.join("~", ".config"))
+    return os.path.join(base, "ai-cli", "config.json")
+
+
+class Config:
+    """The config file. Its entries are checked when used, so a bad one breaks nothing else."""
+
+    def __init__(self, must_exist: bool = True) -> None:
+        self.path = config_path()
+        required = must_exist and os.environ.get("AI_CLI_CONFIG_PATH")
+        self.data = self.load() if required or os.path.exists(self.path) else {}
+        self.user_aliases: Json = self.data.get("model_aliases", {})
+        self.agents: Json = self.data.get("agents", {})
+
+    def load(self) -> Json:
+        text, sections = read_text(self.path, "config file"), ("model_aliases", "agents")
+        try:
+            data = parse_json(text)
+        except ValueError as error:
+            raise Error(f"The config file {self.path} {json_fault(text, error)}.") from None
+        if not isinstance(data, dict):
+            raise Error(f"The config file {self.path} must hold an object, such as {{}}.")
+        for key, value in data.items():
+            if key not in sections:
+                hint = suggestion(key, sections, "use model_aliases or agents.")
+                raise Error(f"The config file {self.path} has the unknown key {quote(key)}; {hint}")
+            if not isinstance(value, dict):
+                raise Error(f"In the config file {self.path}, {key} must be an object.")
+        return data
+
+    @classmethod
+    @contextmanager
+    def editing(cls, must_exist: bool) -> Iterator[Config]:
+        """Read, change and write the file under a lock, so that no one's edit is lost."""
+        folder, name = os.path.split(config_path())
+        with locked(os.path.join(make_folder(folder), f".{name}.lock")):
+            config = cls(must_exist)
+            yield config
+            data = {**config.data, "model_aliases": config.user_aliases}
+            text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+            target = os.path.realpath(config.path)  # it may be a link into a dotfiles folder
+            mode = os.stat(target).st_mode & 0o7777 if os.path.exists(target) else None
+            replace_file(target, text.encode(errors="backslashreplace"), mode)
+
+    @property
+    def aliases(self) -> Json:
+        return {**BUILT_IN_ALIASES, **self.user_aliases}
+
+    def backend(self, name: str) -> Backend:
+        try:
+            if name not in AGENTS and (name in catalogue() or not re.fullmatch(NAME_PATTERN, name)):
+                raise Error("its name must be a plain word that is not a model's")
+            return Backend(name, self.agents.get(name, {}))
+        except Error as error:
+            raise Error(f"Fix the agent {quote(name)} in {self.path}: {error}.") from None
+
+    def route(self, model: str) -> str:
+        """Name the agent for a model that is not an alias."""
+        if model.startswith("-") or not model.isprintable() or len(model) > 200:
+            raise Error(f"{quote(model)} is not a model name; `models` lists some.")
+        if model in self.agents or model in AGENTS:
+            return model
+        prefixed = (a.name for a in AGENTS.values() if a.prefix and model.startswith(a.prefix))
+        return next(prefixed, Claude.name)
+
+    def check_effort(self, model: str, effort: str) -> str:
+        agent = AGENTS.get(self.route(model), PlainText)
+        agent.model_flag(model)
+        effort, allowed = effort.strip().lower(), agent.efforts(model)
+        if effort and effort not in allowed:
+            remedy = (
+                f"use {', '.join(allowed)}" if allowed else "it has no such setting, so omit it"
+            )
+            raise Error(
+                f"{model or agent.name} does not take the effort {quote(effort)}; {remedy}."
+            )
+        return effort
+
+    def check_alias(self, name: str, entry: Any) -> Json:
+        """Return an alias as `models` lists it."""
+        reserved = name in (Codex.name, *catalogue(), *self.agents) or name.startswith("oc-")
+        if reserved or not re.fullmatch(NAME_PATTERN, name):
+            raise Error(
+                f"{quote(name)} cannot name an alias; use a letter, then letters, digits, _ or -, "
+                "and not the name of a model."
+            )
+        model, effort = pick(entry, str, "model"), pick(entry, str, "reasoning_effort")
+        keys = {"model", "reasoning_effort"} if effort.strip() else {"model"}
+        if not re.fullmatch(r"\S+", model) or set(entry) != keys:
+            raise Error("An alias needs a model with no spaces, and may have a reasoning_effort.")
+        if model in self.aliases:
+            raise Error(f"{quote(model)} is itself an alias; name the model that it stands for.")
+        listed = {"name": name, "resolvesTo": model, "agent": self.route(model)}
+        return {**listed, **present(defaultReasoningEffort=self.check_effort(model, effort))}
+
+    def alias(self, name: str) -> Json:
+        try:
+            return self.check_alias(name, self.aliases[name])
+        except Error as error:
+            raise Error(f"Fix the alias {quote(name)} in {self.path}: {error}") from None
+
+    def list_aliases(self) -> Json:
+        listed, errors = [], []
+        for name in self.aliases:
+            try:
+                listed.append(self.alias(name))
+            except Error as error:
+                errors.append(str(error))
+        return {"aliases": listed, **present(errors=errors)}
+
+    def resolve(self, model: str) -> tuple[str, str]:
+        """Expand an alias into a model and its default effort."""
+        alias = self.alias(model) if model in self.aliases else {}
+        return alias.get("resolvesTo", model), alias.get("defaultReasoningEffort", "")
+
+
+def json_fault(text: str, error: ValueError) -> str:
+    """Name the usual causes of bad JSON, which the parser's own message does not."""
+    if not isinstance(error, json.JSONDecodeError):
+        return f"is not valid JSON ({error}); fix it"
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    if not text.strip():
+        return "is empty; put {} in it"
+    if after.startswith(("//", "/*", "#")):
+        return f"has a comment on line {error.lineno}; remove it, since JSON allows none"
+    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
+        line = text.count("\n", 0, text.rindex(",", 0, error.pos + 1)) + 1
+        return f"has a trailing comma on line {line}; remove it"
+    return f"is not valid JSON ({error.msg}); fix line {error.lineno}, column {error.colno}"
+
+
+# === 7. Store ====================================================================================
+
+STORE_FORMAT = 1
+OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
+BATCH_BYTES = 256 * 1024  # of log, between two saves of the summary
+KNOWN_FOLDERS: dict[tuple[str, int], str] = {}  # spares a server the search for a pid
+
+
+def state_path(*names: str) -> str:
+    default = os.path.expanduser(os.path.join("~", ".local", "state", "ai-cli"))
+    return os.path.join(absolute(os.environ.get("AI_CLI_STATE_DIR") or default), *names)
+
+
+@contextmanager
+def store_lock(name: str = "lock") -> Iterator[None]:
+    with locked(os.path.join(make_folder(state_path()), name)):
+        yield
+
+
+def spell(text: str) -> str:
+    """Write each UTF-16 unit that is not a letter, digit, dot or dash as _ and its hex value."""
+
+    def escape(match: re.Match[str]) -> str:
+        point = ord(match[0])
+        high, low = divmod(point - 0x10000, 0x400)
+        return f"_{point:02x}" if point < 0x10000 else f"_{0xD800 + high:x}_{0xDC00 + low:x}"
+
+    return re.sub(r"[^A-Za-z0-9.-]", escape, text)
+
+
+def file_key(text: str) -> str:
+    """A file name for any text. One that would be too long ends in a hash."""
+    key = spell(text)
+    if len(key) <= LONGEST_NAME:
+        return key
+    import hashlib
+
+    return f"{key[: LONGEST_NAME - 33]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+
+
+def failure(kind: str, message: str, exit_code: int | None) -> Json:
+    error = {"kind": kind, "message": shorten(message, 1300)}
+    return {"status": "failed", "exitCode": exit_code, "error": error}
+
+
+class UnknownRun(Error):
+    def __init__(self, pid: int) -> None:
+        super().__init__(
+            f"No run has the pid {pid}; list the runs to find it (ps, list_processes)."
+        )
+
+
+class LogTail:
+    """Yields a growing file's whole lines. One that is too long comes in pieces."""
+
+    def __init__(self, path: str, longest: int) -> None:
+        self.path, self.longest = path, longest
+        self.position = 0  # where the next line begins
+        self.size = 0  # how much has been looked at
+
+    def lines(self, final: bool) -> Iterator[bytes]:
+        """Read one batch. An unfinished last line is left for later, unless there is no later."""
+        if file_size(self.path) <= (self.position if final else self.size):
+            return
+        with open(self.path, "rb") as file:
+            file.seek(self.position)
+            end = self.position + BATCH_BYTES
+            while self.position < end and (line := file.readline(self.longest)):
+                self.size = self.position + len(line)
+                if not (line.endswith(b"\n") or len(line) == self.longest or final):
+                    return
+                self.position = self.size
+                yield line
+
+
+class Fold:
+    """Turns a run's logs into its summary, answer and events, one batch at a time."""
+
+    def __init__(self, run: Run, keep_tools: bool = False) -> None:
+        self.transcript = run.reader(run.record, keep_tools)
+        self.facts = self.transcript.facts
+        self.stdout = LogTail(run.path("stdout.log"), LONGEST_LOG_LINE)
+        self.stderr = LogTail(run.path("stderr.log"), MB)
+        self.stamped = 0
+
+    def advance(self, final: bool) -> bool:
+        """Read a batch of each log, and say whether there was output."""
+        before = self.stdout.size, self.stdout.position, self.stderr.position
+        for line in self.stderr.lines(final):
+            self.transcript.read_stderr(line.decode(errors="replace"))
+        for line in self.stdout.lines(final):
+            self.transcript.read_stdout(line)
+            self.stamp()
+        return before != (self.stdout.size, self.stdout.position, self.stderr.position)
+
+    def pause(self, final: bool) -> None:
+        self.transcript.pause(final)
+        self.stamp()
+
+    def stamp(self) -> None:
+        """Note where in the log each event arose, so that peek can tell old from new."""
+        for event in self.transcript.events[self.stamped :]:
+            event["at"] = self.stdout.position
+        self.stamped = len(self.transcript.events)
+
+    def take(self, now: float) -> tuple[bytes, bytes, bool]:
+        """Hand over the new events, the new answer text, and whether it replaces the old."""
+        import binascii
+
+        log, seen = self.transcript, timestamp(now)
+        events = b"".join(compact({"kind": e["kind"], "ts": seen, **e}) + b"\n" for e in log.events)
+        answer, restarted = "".join(log.answer).encode(errors="replace"), log.answer_restarted
+        log.events, log.answer, log.answer_restarted, self.stamped = [], [], False, 0
+        if restarted:
+            self.facts.update(answer_bytes=0, answer_crc=0)
+        self.facts["answer_crc"] = binascii.crc32(answer, self.facts.get("answer_crc", 0))
+        self.facts["answer_bytes"] = self.facts.get("answer_bytes", 0) + len(answer)
+        self.facts["event_bytes"] = self.facts.get("event_bytes", 0) + len(events)
+        return events, answer, restarted
+
+
+class Run:
+    """A stored run, ours or the npm tool's. Nothing read from its folder is trusted to be whole."""
+
+    def __init__(self, folder: str, record: Json) -> None:
+        self.folder, self.record = folder, record
+        self.pid = int(os.path.basename(folder))
+        self.marker = Marker(self.text("marker"))
+        self.id = self.marker.ids[-1] if self.marker.ids else ""  # the npm tool's have none
+        self.agent = self.text("toolType")
+        self.reader = FORMATS.get(self.text("output") or self.agent, PlainText)
+        self.cwd = self.text("cwd") or self.text("workFolder")
+        self.ended: Json | None = None
+        self.rebuilt: dict[str, bytes] = {}
+
+    @classmethod
+    def load(cls, folder: str) -> Run | None:
+        if re.fullmatch(r"[1-9][0-9]{0,17}", os.path.basename(folder)):
+            for name in ("run.json", "meta.json"):
+                record = parse_object(read_bytes(os.path.join(folder, name)))
+                if all(pick(record, str, key) for key in ("toolType", "workFolder")):
+                    return cls(folder, record)
+        return None
+
+    @property
+    def address(self) -> str:
+        """What tickets, sessions and follow-ups hold in order to find this run again."""
+        return f"{os.path.basename(os.path.dirname(self.folder))}/{self.pid}/{self.id}"
+
+    @classmethod
+    def at(cls, address: str) -> Run | None:
+        match = re.fullmatch(r"([\w.-]+)/(\d+)/(\w*)", address)
+        found = cls.load(state_path("cwds", match[1], match[2])) if match else None
+        return found if found and found.address == address else None
+
+    def text(self, key: str) -> str:
+        return pick(self.record, str, key)
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def read(self, name: str) -> Json:
+        return parse_object(read_bytes(self.path(name)))
+
+    def open(self, name: str) -> IO[bytes]:
+        """Open a log or, once `facts` has vouched for them, the answer or the events."""
+        if name not in self.rebuilt:
+            with suppress(FileNotFoundError):
+                return open(self.path(name), "rb")
+        return io.BytesIO(self.rebuilt.get(name, b""))
+
+    def tail(self, name: str, size: int | None) -> str:
+        with self.open(name) as file:
+            length = file.seek(0, os.SEEK_END)
+            file.seek(0 if size is None else max(length - size, 0))
+            return file.read(size if size is not None else -1).decode(errors="replace")
+
+    def prompt(self) -> str:
+        return pick(self.read("meta.json"), str, "prompt") or self.tail("stdin.txt", None)
+
+    def alive(self) -> bool:
+        if self.id:
+            return is_locked(self.path("lock"))
+        return self.record.get("status") == "running" and pid_exists(self.pid)
+
+    def recorded_outcome(self) -> Json | None:
+        for name in ("exit-status.json", "meta.json"):
+            found = self.read(name)
+            if found.get("status") in ("completed", "failed"):
+                code = found["exitCode"] if type(found.get("exitCode")) is int else None
+                more: Json = {key: found[key] for key in ("error", "duration_sec") if key in found}
+                return {"status": found["status"], "exitCode": code, **more}
+        return None
+
+    def outcome(self) -> Json | None:
+        """How the run ended, or None while it goes on.
+
+        The supervisor writes the outcome and then unlocks, so we must look in the other order.
+        """
+        if not self.ended and not (self.alive() and (self.id or not self.has("exit-status.json"))):
+            self.ended = self.recorded_outcome() or self.declare_lost()
+        return self.ended
+
+    def status(self) -> str:
+        return pick(self.outcome(), str, "status") or "running"
+
+    def check_stored(self) -> None:
+        """Cleanup may take the folder while we read, and what is missing then means nothing."""
+        if not os.path.isdir(self.folder):
+            raise UnknownRun(self.pid)
+
+    def declare_lost(self) -> Json:
+        self.check_stored()
+        with suppress(OSError), locked(self.path("lock")):  # others see it as running meanwhile
+            return self.recorded_outcome() or self.bury()
+        return self.bury()  # the store is read-only
+
+    def bury(self) -> Json:
+        """With the lock held: stop what a dead supervisor left, and record the run as lost."""
+        if self.id:
+            self.stop_nested()
+            stop_tree(self.id)
+        reason = (
+            "The run's supervisor died, so the agent was stopped; follow it up or run it again."
+        )
+        outcome = failure("lost", reason if self.id else "The run's process is gone.", None)
+        with suppress(OSError):
+            self.record_outcome(outcome)
+        return outcome
+
+    def record_outcome(self, outcome: Json) -> None:
+        outcome = {**outcome, "endTime": timestamp(time.time())}
+        draft = self.path("exit-status.tmp")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(compact(outcome))  # over the space that was set aside
+            file.truncate()
+        rename(draft, self.path("exit-status.json"))
+        with suppress(OSError):
+            meta = self.read("meta.json") or self.record
+            replace_file(self.path("meta.json"), compact({**meta, **outcome}))
+        for name in ("bell", "queued", "stop"):
+            remove_file(self.path(name))
+
+    def request_stop(self) -> None:
+        try:
+            append_file(self.path("stop"))
+        finally:
+            ring(self.path("bell"))
+
+    def stop_nested(self) -> None:
+        for other in ticket_holders():
+            if self.id in other.marker.ids[:-1]:
+                with suppress(OSError):
+                    other.request_stop()
+
+    def facts(self) -> Json:
+        """The run's summary, rebuilt from the logs if it is absent, unfinished or damaged."""
+        ended, facts = self.outcome(), self.read("summary.json")
+        self.rebuilt = {}
+        return facts if facts and (not ended or self.is_whole(facts)) else self.rebuild()
+
+    def is_whole(self, facts: Json) -> bool:
+        import binascii
+
+        answer, events = self.path("answer.txt"), self.path("events.jsonl")
+        sizes = (file_size(answer), file_size(events))
+        if not facts.get("final") or sizes != (facts.get("answer_bytes"), facts.get("event_bytes")):
+            return False
+        return sizes[0] > BATCH_BYTES or binascii.crc32(read_bytes(answer)) == facts.get(
+            "answer_crc"
+        )
+
+    def rebuild(self) -> Json:
+        fold, ended, written = Fold(self), bool(self.ended), time.time()
+        with suppress(OSError):
+            written = os.stat(self.path("stdout.log")).st_mtime
+        while fold.advance(ended):
+            pass
+        if ended:
+            fold.pause(final=True)
+        events, answer, _ = fold.take(written)
+        facts = {**fold.facts, "final": ended}
+        self.rebuilt = {"events.jsonl": events, "answer.txt": answer}
+        with suppress(OSError):  # keeping it only saves the next reader the work
+            for name, data in [*self.rebuilt.items(), ("summary.json", compact(facts))] * ended:
+                replace_file(self.path(name), data)
+        return facts
+
+    def answer(self, offset: int = 0, limit: int | None = None) -> str:
+        """Part of the answer, counted in code points."""
+        with io.TextIOWrapper(self.open("answer.txt"), "utf-8", "replace", newline="") as text:
+            while offset and (skipped := len(text.read(min(offset, MB)))):
+                offset -= skipped
+            return text.read(limit)
+
+    def events(self, position: int = 0) -> Iterator[tuple[Json, int]]:
+        """Yield each event from a byte position on, with the position that follows it."""
+        with self.open("events.jsonl") as file:
+            file.seek(position)
+            while (line := file.readline()).endswith(b"\n"):
+                position += len(line)
+                if (event := parse_object(line)).get("kind") in ("message", "tool_call"):
+                    yield event, position
+
+    def tools(self, room: int | None) -> tuple[list[Json], bool]:
+        """The calls with their input and output, read from the log; and whether that is all."""
+        fold = Fold(self, keep_tools=True)
+        tools = fold.transcript.tools or []
+        fold.transcript.tools = tools
+        while fold.advance(bool(self.ended)):
+            fold.transcript.events.clear()
+            fold.transcript.answer.clear()
+            if room is not None and len(compact(clip(tools, 2000))) > room:
+                return tools, False
+        return tools, True
+
+    def diagnose(self, facts: Json, exit_code: int | None) -> Json:
+        return describe_failure(facts, self.tail("stderr.log", 16384), self.reader.noise, exit_code)
+
+    def previous(self) -> Run | None:
+        return Run.at(self.text("follows"))
+
+
+def pid_folders(pid: int) -> Iterator[str]:
+    root = state_path("cwds")
+    folders = (f"{root}{os.sep}{key}{os.sep}{pid}" for key in list_folder(root))
+    return (folder for folder in folders if os.access(folder, os.F_OK))
+
+
+def find_run(pid: int) -> Run:
+    key = (state_path(), pid)
+    if known := Run.load(KNOWN_FOLDERS.get(key, "")):
+        return known
+    folders = list(pid_folders(pid))
+    if runs := [run for run in map(Run.load, folders) if run]:
+        newest = max(runs, key=lambda run: run.text("startTime"))  # the npm tool reuses pids
+        KNOWN_FOLDERS[key] = newest.folder
+        return newest
+    if folders and os.path.exists(os.path.join(folders[0], "meta.json")):
+        raise Error(f"The record of run {pid} is damaged; its logs are still in {folders[0]}.")
+    raise UnknownRun(pid)
+
+
+def run_folders(prefix: str = "") -> Iterator[str]:
+    root = state_path("cwds")
+    for key in list_folder(root):
+        if key.startswith(prefix):
+            yield from (os.path.join(root, key, name) for name in list_folder(f"{root}/{key}"))
+
+
+def oldest_first(runs: Iterable[Run | None]) -> list[Run]:
+    return sorted(filter(None, runs), key=lambda run: (run.text("startTime"), run.pid))
+
+
+def tickets() -> Iterator[tuple[str, Run | None]]:
+    for name in sorted(list_folder(state_path("active"))):
+        if re.fullmatch(r"\d{12}-\d+", name):
+            path = state_path("active", name)
+            yield path, Run.at(read_bytes(path).decode(errors="replace"))
+
+
+def ticket_holders() -> list[Run]:
+    return [run for _, run in tickets() if run]
+
+
+def active_runs() -> list[Run]:
+    """With the store locked: the runs that have not ended, in the order they arrived."""
+    active = []
+    for ticket, run in tickets():
+        with suppress(UnknownRun):
+            if run and not run.outcome():
+                active.append(run)
+                continue
+        remove_file(ticket)
+    return active
+
+
+def issue_ticket(run: Run) -> str:
+    """With the store locked: put a run at the end of the line."""
+    folder = make_folder(state_path("active"))
+    numbers = [int(name[:12]) for name in list_folder(folder) if re.match(r"\d{12}-", name)]
+    ticket = os.path.join(folder, f"{max(numbers, default=0) + 1:012}-{run.pid}")
+    append_file(ticket, run.address.encode())
+    return ticket
+
+
+def session_path(session_id: str) -> str:
+    return state_path("sessions", file_key(f"id-{session_id}"))
+
+
+def note_session(session_id: str, run: Run) -> None:
+    make_folder(state_path("sessions"))
+    append_file(session_path(session_id), f"\n{run.address}".encode())
+
+
+def session_runs(session_id: str) -> Iterator[Run]:
+    """The stored runs that used a session, newest first."""
+    addresses = read_bytes(session_path(session_id)).decode(errors="replace").split()
+    return filter(None, map(Run.at, reversed(addresses)))
+
+
+def session_owner(session_id: str) -> Run | None:
+    """The newest run that really had the session, rather than one that failed to open it."""
+    for run in session_runs(session_id):
+        if dig(run.outcome(), "error", "kind") != "session" and run.facts().get("session_id"):
+            return run
+    return None
+
+
+def remove_run(run: Run) -> bool:
+    """Delete an ended run. Renaming comes first, so that no reader finds half of it."""
+    session_id = pick(run.read("summary.json"), str, "session_id") or run.text("resumes")
+    trash = f"{run.folder}.removed-{new_id()}"
+    with store_lock():
+        if not (current := Run.load(run.folder)) or current.id != run.id:
+            return False
+        rename(run.folder, trash)
+        if session_id and not any(session_runs(session_id)):
+            remove_file(session_path(session_id))
+    remove_folder(trash)
+    return True
+
+
+def remove_debris() -> None:
+    """Clear what a killed launch or cleanup left, and the folders that hold no runs."""
+    root = state_path("cwds")
+    with store_lock():
+        active_runs()
+        for key in list_folder(root):
+            for name in list_folder(os.path.join(root, key)):
+                folder = os.path.join(root, key, name)
+                unborn = all(
+                    os.path.exists(os.path.join(folder, file)) == expected
+                    for file, expected in (
+                        ("meta.json", False),
+                        ("run.json", False),
+                        ("queued", True),
+                    )
+                )
+                if unborn or re.fullmatch(r"\d+\.removed-[0-9a-f]{16}", name):
+                    remove_folder(folder)
+            with suppress(OSError):
+                os.rmdir(os.path.join(root, key))
+
+
+# === 8. Worktrees ================================================================================
+
+GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+GIT_SETTINGS = (  # our plumbing runs none of the user's hooks, and needs no identity of theirs
+    *(f"core.hooksPath={os.devnull}", "core.splitIndex=false", "core.safecrlf=false"),
+    *("user.name=ai-cli", "user.email=ai-cli@localhost", "commit.gpgSign=false"),
+    *("merge.directoryRenames=false", "submodule.recurse=false", "core.quotePath=false"),
+)
+CHANGE_NAMES = {"A": "added", "D": "deleted", "R": "renamed"}
+
+
+class Git:
+    """Runs git in a folder, on the index that belongs to it or on a scratch one."""
+
+    def __init__(self, folder: str, index: str = "") -> None:
+        self.folder = folder
+        self.env = {k: v for k, v in os.environ.items() if k not in GIT_LOCATION_VARIABLES}
+        self.env.update(present(GIT_INDEX_FILE=index))
+
+    def attempt(self, *arguments: str, data: bytes = b"") -> tuple[int, bytes, str]:
+        program = find_program("git", program_folders())
+        if not program:
+            raise Error("The program git was not found; install it to use worktrees.")
+        settings = (word for setting in GIT_SETTINGS for word in ("-c", setting))
+        return capture([program, "-C", self.folder, *settings, *arguments], data, env=self.env)
+
+    def raw(self, *arguments: str, data: bytes = b"") -> bytes:
+        code, output, complaint = self.attempt(*arguments, data=data)
+        if code:
+            raise Error(f"git {arguments[0]} failed in {self.folder}: {one_line(complaint, 500)}")
+        return output
+
+    def __call__(self, *arguments: str, data: bytes = b"") -> str:
+        return os.fsdecode(self.raw(*arguments, data=data)).removesuffix("\n")
+
+    def root(self) -> str:
+        """The top of the work tree that holds the folder, or nothing if there is none."""
+        code, output, _ = self.attempt("rev-parse", "--show-toplevel")
+        return "" if code else os.path.realpath(os.fsdecode(output).removesuffix("\n"))
+
+    def head(self) -> str:
+        return self.attempt("rev-parse", "--verify", "-q", "HEAD")[1].decode().strip()
+
+    def commit(self, tree: str, parent: str) -> str:
+        return self("commit-tree", "-m", "ai-cli snapshot", *option("-p", parent), tree)
+
+    def patch(self, old: str, new: str, binary: bool) -> bytes:
+        return self.raw("diff-tree", "-p", "-M", *(["--binary"] if binary else []), old, new)
+
+    def changes(self, old: str, new: str) -> list[Json]:
+        words = iter(self("diff-tree", "-r", "-M", "-z", "--name-status", old, new).split("\0"))
+        changes = []
+        for letter in (word[0] for word in words if word):
+            origin = next(words) if letter == "R" else ""
+            status = CHANGE_NAMES.get(letter, "modified")
+            changes.append({"path": next(words), "status": status, **present(old_path=origin)})
+        return changes
+
+
+@contextmanager
+def staged(root: str) -> Iterator[Git]:
+    """A scratch index that holds a work tree as it is now. The real index is only read."""
+    import shutil
+
+    index = os.path.join(make_folder(state_path("worktrees")), f"index-{new_id()}")
+    git = Git(root, index)
+    try:
+        # A copy keeps the time stamps by which git skips the files that have not changed.
+        with suppress(FileNotFoundError):
+            real = Git(root)("rev-parse", "--git-path", "index")
+            shutil.copy2(os.path.join(root, real), index)
+        store = os.path.realpath(state_path())
+        inside = is_within(store, root) and git.attempt("check-ignore", "-q", store)[0]
+        git("add", "-A", "--", ".", *([f":(exclude,literal){store}"] if inside else []))
+        yield git
+    finally:
+        remove_file(index)
+
+
+def snapshot(root: str) -> str:
+    with staged(root) as git:
+        return git("write-tree")
+
+
+class Worktree:
+    """A private checkout of a repository, shared by a chain of runs.
+
+    The ref refs/ai-cli/ID holds the snapshot from which changes are measured, which also keeps
+    git from collecting it.
+    """
+
+    NOTE = "Files that git ignores were not copied in, and will not be applied."
+
+    def __init__(self, record: Json) -> None:
+        self.id, self.root = pick(record, str, "id"), pick(record, str, "root")
+        self.home = state_path("worktrees", file_key(f"w-{self.id}"))
+        self.path = os.path.join(self.home, os.path.basename(self.root) or "root")
+        self.ref = f"refs/ai-cli/{self.id}"
+        self.git = Git(self.root)
+
+    @classmethod
+    def of(cls, run: Run) -> Worktree | None:
+        """The run's worktree, unless it had none or that was discarded."""
+        record = pick(run.record, dict, "worktree")
+        return cls(record) if record and os.path.isdir(cls(record).home) else None
+
+    @classmethod
+    def create(cls, folder: str) -> Worktree:
+        git = Git(folder)
+        if not (root := git.root()):
+            raise Error(f"{folder} is not in a git repository; run `git init` or omit worktree.")
+        if [int(n) for n in re.findall(r"\d+", git("version"))[:2]] < [2, 38]:
+            raise Error(f"Worktrees need git 2.38 or later, and this is {git('version')}.")
+        if git.attempt("check-ignore", "-q", "./")[0] == 0 and root != os.path.realpath(folder):
+            raise Error(f"Git ignores {folder}, so no change could be applied; omit worktree.")
+        worktree = cls({"id": new_id(), "root": root})
+        try:
+            base = git.commit(snapshot(root), git.head())
+            make_folder(worktree.home)
+            git("update-ref", worktree.ref, base)
+            git("-c", "checkout.workers=0", "worktree", "add", "--detach", worktree.path, base)
+        except BaseException:
+            worktree.discard()
+            raise
+        return worktree
+
+    def place_for(self, folder: str) -> str:
+        """Where a folder of the repository is in the worktree. Git leaves out empty ones."""
+        below = os.path.relpath(os.path.realpath(folder), self.root)
+        return make_folder(os.path.normpath(os.path.join(self.path, below)))
+
+    def base(self) -> str:
+        return self.git("rev-parse", "--verify", self.ref)
+
+    def current(self) -> str:
+        # Without its link, git would climb to some other repository and call every file deleted.
+        if not os.path.isfile(os.path.join(self.path, ".git")):
+            raise Error(f"{self.path} is no longer a git worktree; copy what you need from it.")
+        return snapshot(self.path)
+
+    def apply(self) -> list[Json]:
+        """Merge the changes into the user's files, or change nothing and raise."""
+        base, tree = self.base(), self.current()
+        changes = self.git.changes(base, tree)
+        theirs = self.git.commit(tree, base)
+        with staged(self.root) as git:
+            self.stage_hidden(git, self.touched_paths(base, tree))
+            ours = git.commit(git("write-tree"), base)
+            flags = ("--write-tree", "--name-only", "--no-messages", "-z")
+            code, output, complaint = git.attempt("merge-tree", *flags, ours, theirs)
+            merged, *conflicts = filter(None, os.fsdecode(output or b"?").split("\0"))
+            if code:
+                names = ", ".join(re.sub(r"~[0-9a-f]{40,}$", "", name) for name in conflicts)
+                raise Error(
+                    f"Nothing was applied: {shorten(names or complaint, 2000)} would conflict; "
+                    f"make your copy agree with {self.path} there, and apply again."
+                )
+            git("read-tree", "-m", "-u", "--no-sparse-checkout", ours, merged)
+        self.git("update-ref", self.ref, theirs)
+        return changes
+
+    def touched_paths(self, base: str, tree: str) -> list[str]:
+        fields = self.git("diff-tree", "-r", "-z", base, tree).split("\0")
+        for modes, path in zip(fields[::2], fields[1::2], strict=False):
+            if modes.split()[1] == "160000":  # git holds only a pointer to such a folder's files
+                raise Error(
+                    f"Nothing was applied, because {path} is a repository of its own; "
+                    f"move it out of {self.path} or delete its .git, and apply again."
+                )
+        return fields[1::2]
+
+    def stage_hidden(self, git: Git, paths: list[str]) -> None:
+        """Bring in whatever is in the way of `paths` on disk, even if it is ignored or marked as
+        unchanged. Git would overwrite such files; once staged, they merge or conflict."""
+        found = set()
+        for path in paths:
+            full = os.path.join(self.root, path)
+            while not os.path.lexists(full) and not os.path.isdir(os.path.dirname(full)):
+                full = os.path.dirname(full)
+            if os.path.isdir(full) and not os.path.islink(full):
+                found |= {os.path.join(top, n) for top, _, names in os.walk(full) for n in names}
+            elif os.path.lexists(full):
+                found.add(full)
+        listing = b"".join(os.fsencode(os.path.relpath(f, self.root)) + b"\0" for f in found)
+        git("update-index", "--add", "--replace", "-z", "--stdin", data=listing)
+        for flag in ("--no-assume-unchanged", "--no-skip-worktree", "--add"):
+            git("update-index", flag, "-z", "--stdin", data=listing)
+
+    def discard(self) -> None:
+        self.git.attempt("worktree", "remove", "--force", "--force", self.path)
+        self.git.attempt("update-ref", "-d", self.ref)
+        remove_folder(self.home)
+
+
+def record_changes(run: Run) -> Json:
+    """Measure what an ended run's worktree holds, once, so that its result never changes."""
+    worktree = Worktree.of(run)
+    if not worktree:
+        return {}
+    try:
+        found: Json = {"changes": worktree.git.changes(run.text("snapshot"), worktree.current())}
+    except (Error, OSError) as error:
+        found = {"changes_error": explain(error)}
+    with suppress(OSError):
+        replace_file(run.path("changes.json"), compact(found))
+    return found
+
+
+# === 9. Supervisor ===============================================================================
+# A fresh interpreter for each run, since forking a threaded server is not safe.
+
+LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
+LONGEST_QUEUE = 200
+STOP_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 15: "SIGTERM"}
+BOOTSTRAP = (
+    "import marshal, sys; tag, entry, *rest = sys.argv[1:]; "
+    "tag == sys.implementation.cache_tag or sys.exit('Python was upgraded; restart the server.'); "
+    "sys.stdin.buffer.seek(0); code, job = marshal.loads(sys.stdin.buffer.read()); "
+    "scope = {'__name__': 'ai_cli'}; exec(code, scope); scope[entry](job, *rest)"
+)
+
+
+def interpreter(entry: str, *arguments: str) -> list[str]:
+    """The command that calls a function of ours, with this module and a job on its stdin."""
+    python = os.path.realpath(sys.executable)  # a throwaway virtual environment may not last
+    flags = ["-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}"]  # no module of the user's is imported
+    return [python, *flags, "-c", BOOTSTRAP, sys.implementation.cache_tag, entry, *arguments]
+
+
+def start_supervisor(job: Json) -> Run:
+    """Hand a job to a new supervisor, and return the run once it is in the store."""
+    import marshal
+    import subprocess
+    import tempfile
+
+    root = make_folder(state_path())
+    env = {**os.environ, "AI_CLI_STATE_DIR": root, MARKER_VARIABLE: job["record"]["marker"]}
+    # A file with no name, rather than a pipe, so that the guard can read the code again.
+    with tempfile.TemporaryFile(dir=root) as parcel:
+        parcel.write(marshal.dumps((MODULE_CODE, job)))
+        parcel.flush()
+        streams = {"stdin": parcel, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        process = start_detached(interpreter("supervise"), cwd=root, env=env, **streams)
+    assert process.stdout
+    with process.stdout:
+        said = process.stdout.readline()
+        reply = parse_object(said)
+        if not reply:
+            said += process.stdout.read()
+    reap_detached(process)
+    if "folder" in reply:
+        KNOWN_FOLDERS[root, reply["record"]["pid"]] = reply["folder"]
+        return Run(reply["folder"], reply["record"])
+    words = one_line(said.decode(errors="replace")[-500:], 500) or "it was killed"
+    raise Error(reply.get("error") or f"The run's supervisor did not start: {words}")
+
+
+def supervise(job: Json) -> None:
+    """The supervisor's main function. It answers the launcher with one line."""
+    supervisor = None
+    try:
+        supervisor = Supervisor(job)
+        reply = {"folder": supervisor.run.folder, "record": supervisor.run.record}
+    except (Error, OSError) as error:
+        reply = {"error": explain(error)}
+    with suppress(OSError):  # the launcher may have died, which must not cost the run
+        os.write(1, compact(reply) + b"\n")
+    if supervisor:
+        os.dup2(2, 1)
+        supervisor.see_through()
+    os._exit(0)
+
+
+def rescue(job: Json, folder: str) -> None:
+    """The guard's main function, reached only if the supervisor dies. It still holds the lock."""
+    run = Run.load(folder)
+    if run and run.marker.text == job["record"]["marker"] and not run.recorded_outcome():
+        run.bury()
+        record_changes(run)
+
+
+def refuse_clash(record: Json, active: list[Run]) -> None:
+    """With the store locked: turn away a run that cannot go beside those that are going."""
+    if sum(run.has("queued") for run in active) >= LONGEST_QUEUE:
+        raise Error(f"The queue is full, at {LONGEST_QUEUE} runs; wait for some, or kill some.")
+    if record.get("in_place"):
+        for other in session_runs(record["resumes"]):
+            if other.alive():
+                raise Error(
+                    f"The session {record['resumes']} is busy in run {other.pid}; "
+                    "wait for that run or kill it, then try again."
+                )
+    for other in active if record.get("worktree") and record["access"] != "read-only" else []:
+        if (
+            other.record.get("worktree") == record["worktree"]
+            and other.marker.access != "read-only"
+        ):
+            raise Error(f"Run {other.pid} is writing in that worktree; wait for it, or kill it.")
+
+
+def lane(run: Run) -> tuple[int, str]:
+    return len(run.marker.ids), run.agent
+
+
+def blocker(run: Run, active: list[Run]) -> Run | None:
+    """The run that must start or end before a queued one may start."""
+    peers = [other for other in active if lane(other)[0] == lane(run)[0]]
+    working = [other for other in peers if not other.has("queued")]
+
+    def at_agent_limit(candidate: Run) -> bool:
+        limit = pick(candidate.record, int, "agent_max_parallel")
+        return 0 < limit <= sum(other.agent == candidate.agent for other in working)
+
+    ids = [other.id for other in peers]
+    for other in reversed(peers[: ids.index(run.id)] if run.id in ids else []):
+        if other not in working and (other.agent == run.agent or not at_agent_limit(other)):
+            return other
+    full = len(working) >= run.record["max_parallel"] or at_agent_limit(run)
+    return working[0] if full else None
+
+
+def wake_queue() -> None:
+    """Ring the first queued run of each lane. Each rings the next when it starts or ends."""
+    heads = {lane(run): run for run in reversed(ticket_holders()) if run.has("queued")}
+    for run in heads.values():
+        ring(run.path("bell"))
+
+
+class Supervisor:
+    """Owns one run, from its place in the queue to its outcome."""
+
+    def __init__(self, job: Json) -> None:
+        self.job = job
+        self.started = False
+        self.clock = 0.0  # seconds that the agent has had
+        self.saved_session = job["record"]["resumes"] if job["record"].get("in_place") else ""
+        self.saving = True
+        with store_lock():
+            active = active_runs()
+            refuse_clash(job["record"], active)
+            pid = detach(taken=lambda pid: any(pid_folders(pid)))
+            self.run = Run(state_path("cwds", job["record"]["cwdKey"], str(pid)), job["record"])
+            self.run.record.update(pid=pid, startTime=timestamp(time.time()))
+            self.fold = Fold(self.run)
+            try:
+                self.publish()
+                self.take_post()
+                self.take_turn([*active, self.run])
+            except (Error, OSError):
+                remove_folder(self.run.folder)
+                raise
+
+    def publish(self) -> None:
+        """Lock the run and fill its folder. Readers see it from the last two files on."""
+        run = self.run
+        self.lock = private(os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT)
+        lock_file(self.lock, shared=False, block=True)
+        logs = {"stdoutPath": run.path("stdout.log"), "stderrPath": run.path("stderr.log")}
+        meta = {**run.record, **logs, "prompt": self.job.pop("prompt"), "status": "running"}
+        empty = ["queued", "stdout.log", "stderr.log", *(["unread"] if self.job["awaited"] else [])]
+        for name in empty:
+            append_file(run.path(name))
+        append_file(run.path("stdin.txt"), self.job.pop("stdin"))
+        append_file(run.path("summary.json"), compact({"final": False}))
+        append_file(run.path("exit-status.tmp"), b" " * OUTCOME_BYTES)
+        replace_file(run.path("meta.json"), compact(meta))
+        replace_file(run.path("run.json"), compact(run.record))
+
+    def take_post(self) -> None:
+        with open(self.run.path("stderr.log"), "ab") as errors:
+            os.dup2(errors.fileno(), 2)
+        self.bell = Bell(self.run.path("bell"))
+        self.tree = Tree(self.run.id, self.lock, interpreter("rescue", self.run.folder))
+        self.ticket = issue_ticket(self.run)
+        if self.saved_session:
+            note_session(self.saved_session, self.run)
+
+    def take_turn(self, active: list[Run]) -> None:
+        """With the store locked: start the agent, unless another run is in the way."""
+        self.ahead = blocker(self.run, active)
+        if self.ahead:
+            return
+        run, argv = self.run, self.job["argv"]
+        try:
+            with (
+                open(run.path("stdin.txt"), "rb") as stdin,
+                open(run.path("stdout.log"), "ab") as stdout,
+            ):
+                pid = self.tree.start(
+                    argv, self.job["env"], run.cwd, [stdin.fileno(), stdout.fileno(), 2]
+                )
+        except OSError as error:
+            raise Error(
+                f"{argv[0]} could not be started in {run.cwd}: {error.strerror}; "
+                "check that both exist, and that the program runs by hand."
+            ) from None
+        self.started = True
+        self.fold.facts["began"] = time.time()
+        remove_file(run.path("queued"))
+        with suppress(OSError):
+            append_file(run.path("child-pid"), b"%d\n" % pid)
+
+    def see_through(self) -> None:
+        try:
+            outcome = self.wait_in_queue() or self.watch()
+        except Error as error:
+            outcome = failure("agent", str(error), 1)
+        while self.catch_up(final=True):
+            pass
+        self.fold.pause(final=True)
+        self.fold.facts["final"] = True
+        self.save()
+        record_changes(self.run)
+        if "status" not in outcome:
+            outcome = self.judge(outcome["exitCode"])
+        duration = {"duration_sec": round(self.clock, 2)} if self.started else {}
+        self.run.record_outcome({**outcome, **duration})
+        remove_file(self.ticket)
+        unlock_file(self.lock)
+        os.close(self.lock)
+        self.tree.release()
+        wake_queue()
+
+    def stop_request(self) -> Json | None:
+        if self.run.has("stop"):
+            return failure("killed", "The run was killed on request.", 143)
+        if number := self.bell.signal:
+            return failure(
+                "killed", f"The run was stopped by {STOP_SIGNALS[number]}.", 128 + number
+            )
+        return None
+
+    def wait_in_queue(self) -> Json | None:
+        """Return when the agent has started, or with the outcome if the run is killed first."""
+        while not self.started:
+            rung = self.bell.wait(1)  # a run that dies rings no one
+            if stopped := self.stop_request():
+                return stopped
+            if rung or not (self.ahead and self.ahead.has("queued") and self.ahead.alive()):
+                with store_lock():
+                    self.take_turn(active_runs())
+                if self.started:
+                    wake_queue()
+        return None
+
+    def watch(self) -> Json:
+        """Follow the agent until it exits or must be stopped. An exit is left to be judged."""
+        last_tick, last_output, last_busy = time.monotonic(), 0.0, 0.0
+        while True:
+            now = time.monotonic()
+            self.clock += min(now - last_tick, 2)  # a longer gap means that we were suspended
+            last_tick = now
+            code, stopped = self.tree.exit_code(), self.stop_request()
+            if code is not None and not (stopped and code):
+                return {"exitCode": code}
+            if output := self.catch_up(final=False):
+                last_output = self.clock
+            quiet = self.clock - last_output
+            if quiet > 1 and not output:
+                self.fold.pause(final=False)
+                if self.fold.transcript.events:
+                    self.save()
+            if output or not self.has_finished():
+                last_busy = self.clock
+            if stopped := stopped or self.over_limit(quiet):
+                self.run.stop_nested()
+                self.tree.stop(nested=True)
+                return stopped
+            if self.clock - last_busy > LINGER_SECONDS:
+                self.tree.stop(nested=False)
+                return {"exitCode": 0}
+            if not output:
+                self.bell.wait(min(0.02 + quiet / 4, 0.4))
+
+    def has_finished(self) -> bool:
+        facts = self.fold.facts
+        pending = facts.get("background_tasks") or facts.get("wake_at", 0) > time.time()
+        return facts.get("ended") is not None and not pending
+
+    def over_limit(self, quiet: float) -> Json | None:
+        if self.fold.facts.get("wrong_session"):
+            message = f"The agent has no session {self.run.text('resumes')}; check the id."
+            return failure("session", message, 1)
+        for name, spent in (("max_seconds", self.clock), ("idle_seconds", quiet)):
+            if spent > (limit := self.run.record.get(name, FOREVER)):
+                return failure("timeout", f"The run was stopped at its {name} of {limit:g}.", 143)
+        return None
+
+    def catch_up(self, final: bool) -> bool:
+        if output := self.fold.advance(final):
+            self.save()
+        return output
+
+    def save(self) -> None:
+        run, facts = self.run, self.fold.facts
+        events, answer, restarted = self.fold.take(time.time())
+        if not self.saving:
+            return
+        try:
+            if facts.get("session_id", self.saved_session) != self.saved_session:
+                self.saved_session = facts["session_id"]
+                note_session(self.saved_session, run)
+            if events:
+                append_file(run.path("events.jsonl"), events)
+            if answer or restarted:
+                (replace_file if restarted else append_file)(run.path("answer.txt"), answer)
+            replace_file(run.path("summary.json"), compact(facts))
+        except OSError:  # the disk is full: with no summary, readers will go to the logs
+            self.saving = False
+            remove_file(run.path("summary.json"))
+
+    def judge(self, code: int) -> Json:
+        facts = self.fold.facts
+        if facts.get("wrong_session"):
+            return self.over_limit(0) or {}
+        if code == 0 and facts.get("ended", False) is not False:
+            return {"status": "completed", "exitCode": 0}
+        if -code in STOP_SIGNALS:
+            self.run.stop_nested()
+            self.tree.stop(nested=True)
+            return failure("killed", f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
+        if code < 0:
+            self.tree.stop(nested=False)
+            return failure("agent", f"The agent died of signal {-code}.", 1)
+        error = self.run.diagnose(facts, code)
+        disk = "" if self.saving else " The disk may be full: the store could not be written."
+        return failure(error["kind"], error["message"] + disk, code)
+
+
+# === 10. Planning a run ==========================================================================
+# From a caller's arguments to a job for a supervisor.
+
+LONGEST_PROMPT = 16 * MB
+DIGEST_CHARS = 24_000
+REVIEW_DIFF_BYTES = 200_000
+HANDOFF_PROMPT = """\
+You are taking over work from an earlier session, whose own history you cannot see. This is a \
+digest of it, oldest first. The files are as that session left them unless it worked elsewhere.
+
+{digest}
+
+The new request follows.
+
+{prompt}"""
+REVIEW_PROMPT = """\
+Review the work that another agent did on the task below. Change nothing. Read the files as you \
+need, and report real problems first, each with its file and line.
+
+<task>
+{task}
+</task>
+
+<diff>
+{diff}
+</diff>
+
+{prompt}"""
+
+
+def digest(last: Run) -> str:
+    """Retell a chain of runs within a fixed size. The first is always kept: it set the task."""
+    chain = [last]
+    while len(chain) < 1000 and (earlier := chain[-1].previous()):
+        chain.append(earlier)
+    chain.reverse()
+    kept = chain if len(chain) <= 20 else [chain[0], *chain[-19:]]
+    turns = [retell(run, DIGEST_CHARS // len(kept)) for run in kept]
+    if kept is not chain:
+        turns.insert(1, f"({len(chain) - len(kept)} turns are left out here.)")
+    return "\n\n".join(turns)
+
+
+def retell(run: Run, room: int) -> str:
+    run.facts()
+    calls = (event for event, _ in run.events() if event.get("phase") == "completed")
+    steps: dict[str, None] = {}
+    for call in calls:
+        paths = " ".join(pick(path, str) for path in pick(call, list, "paths"))
+        steps[f"{call.get('tool')} {paths}" if paths else f"ran {call.get('summary')}"] = None
+        if len(steps) > 500:
+            break
+    changes = pick(run.read("changes.json"), list, "changes")
+    changed = [f"{pick(c, str, 'status')} {pick(c, str, 'path')}" for c in changes]
+    parts = {
+        "prompt": abridge(run.prompt(), room * 2 // 5),
+        "files_and_commands": shorten("\n".join([*changed, *steps]), room // 6),
+        "answer": abridge(run.answer(0, MB), room // 3),
+        "error": shorten(pick(run.outcome(), str, "error", "message"), room // 20),
+    }
+    body = "".join(f"<{tag}>\n{text}\n</{tag}>\n" for tag, text in parts.items() if text)
+    return f'<turn agent="{run.agent}" status="{run.status()}">\n{body}</turn>'
+
+
+def abridge(text: str, limit: int) -> str:
+    """Keep both ends, since a request or a conclusion is as often last as first."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}\n[cut]\n{text[-limit // 2 :]}"
+
+
+def diff_for_review(run: Run) -> str:
+    if worktree := Worktree.of(run):
+        patch = worktree.git.patch(run.text("snapshot"), worktree.current(), binary=False)
+    elif find_program("git", program_folders()) and (root := Git(run.text("workFolder")).root()):
+        git = Git(root)
+        patch = b"(Everything since the last commit before the task, whoever changed it.)\n"
+        before = git.attempt("rev-list", "-1", f"--before={run.text('startTime')}", "HEAD")[1]
+        patch += git.patch(before.decode().strip() or git("mktree"), snapshot(root), binary=False)
+    else:
+        return "(There is none, because the folder is not in a git repository.)"
+    note = "\n(The diff is cut here; read the files.)" if len(patch) > REVIEW_DIFF_BYTES else ""
+    return patch[:REVIEW_DIFF_BYTES].decode(errors="replace") + note
+
+
+def enclosing_run() -> Marker:
+    """The marker of the run that we are inside, if any."""
+    around = enclosing_markers(lambda: [run.marker for run in ticket_holders()])
+    markers = [Marker(os.environ.get(MARKER_VARIABLE, "")), *around]
+    return max(markers, key=lambda marker: len(marker.ids))
+
+
+class Plan:
+    """Settles one thing after another about a new run. Only `start` changes anything."""
+
+    def __init__(self, arguments: Json) -> None:
+        self.given = arguments
+        self.record: Json = {"format": STORE_FORMAT}
+        self.source = self.find_source()
+        self.carried = self.source.record if self.source else {}
+        if "session_id" in arguments:  # a bare session brings its agent and access, no more
+            self.carried = {}
+        self.folder = self.find_folder()
+        self.prompt = self.read_prompt()
+        self.backend = self.choose_model(Config())
+        self.choose_access()
+
+    def find_source(self) -> Run | None:
+        """The stored run that this one continues or reviews."""
+        links = [name for name in ("session_id", "follow_up", "review") if name in self.given]
+        if len(links) > 1:
+            raise UsageError(f"Give either {links[0]} or {links[1]}, not both.")
+        if links == ["session_id"]:
+            session_id = self.given["session_id"]
+            if not re.fullmatch(r"[^\s-].{0,198}", session_id) or not session_id.isprintable():
+                raise UsageError(f"{quote(session_id)} is not a session id; copy it from a result.")
+            return session_owner(session_id)
+        source = find_run(self.given[links[0]]) if links else None
+        if source and not source.outcome():
+            raise Error(f"Run {source.pid} is still running; wait for it, or kill it, first.")
+        return source
+
+    def find_folder(self) -> str:
+        folder = self.given.get("workFolder") or pick(self.carried, str, "workFolder")
+        if not folder:
+            raise UsageError("workFolder is missing; give the folder in which the agent works.")
+        if not os.path.isdir(folder := absolute(folder)):
+            raise Error(
+                f"The work folder {quote(folder)} is not a folder; create it or fix the path."
+            )
+        return folder
+
+    def read_prompt(self) -> str:
+        prompt, path = self.given.get("prompt", ""), self.given.get("prompt_file")
+        if prompt and path:
+            raise UsageError("Give either prompt or prompt_file, not both.")
+        if path:
+            prompt = read_text(os.path.join(self.folder, path), "prompt file", LONGEST_PROMPT)
+        elif not prompt and "review" not in self.given:
+            raise UsageError("The prompt is missing or blank; give prompt or prompt_file.")
+        try:
+            size = len(prompt.encode())
+        except UnicodeEncodeError as error:
+            raise Error(
+                f"The prompt is not valid Unicode at character {error.start}; fix it."
+            ) from None
+        if size > LONGEST_PROMPT:
+            raise Error(f"The prompt is over the limit of {LONGEST_PROMPT // MB} MB; shorten it.")
+        return str(prompt)
+
+    def choose_model(self, config: Config) -> Backend:
+        source, effort = self.source, self.given.get("reasoning_effort", "")
+        requested = self.given.get("model", "")
+        if source and not requested:  # as it was resolved then, whatever the alias means today
+            requested, agent = source.text("model"), source.agent
+            model = source.text("resolved_model") or config.resolve(requested)[0]
+            default_effort = pick(self.carried, str, "effort")
+        else:
+            model, default_effort = config.resolve(requested)
+            agent = config.route(model)
+            carried = pick(self.carried, str, "effort")
+            if source and source.agent == agent and carried in source.reader.efforts(model):
+                default_effort = default_effort or carried
+        backend = config.backend(agent)
+        self.record.update(toolType=agent, output=backend.format)
+        effort = config.check_effort(model or agent, effort or default_effort)
+        self.record.update(present(model=requested, resolved_model=model, effort=effort))
+        return backend
+
+    def choose_access(self) -> None:
+        """Also the marker, which passes the access and the nesting limit on."""
+        access = self.given.get("access") or (self.source.marker.access if self.source else "full")
+        if "review" in self.given:
+            if self.given.get("access", "read-only") != "read-only":
+                raise UsageError(f"A review is read-only; omit the access {quote(access)}.")
+            access = "read-only"
+        parent = enclosing_run()
+        access = min(access, parent.access, key=ACCESS_LEVELS.index)
+        if access != "full" and not self.backend.agent.enforces_access:
+            able = ", ".join(name for name, agent in AGENTS.items() if agent.enforces_access)
+            raise Error(f"{self.backend.name} cannot be held to {access} access; use {able}.")
+        deepest = whole_number_setting("AI_CLI_MAX_DEPTH", parent.max_depth or 3)
+        deepest = min(deepest, parent.max_depth or deepest)
+        if len(parent.ids) >= deepest:
+            raise Error(
+                f"Runs may nest only {deepest} deep (AI_CLI_MAX_DEPTH), and this one would be "
+                f"number {len(parent.ids) + 1}; do the work without another agent."
+            )
+        marker = f"{access}:{deepest}:{'.'.join([*parent.ids, new_id()])}"
+        self.record.update(access=access, marker=marker)
+
+    def start(self, awaited: bool) -> Run:
+        launch = self.backend.launch(self.folder)
+        if not self.given.get("worktree", bool(self.carried.get("worktree"))):
+            return start_supervisor(self.job(launch, awaited))
+        with store_lock("worktrees.lock"):  # so that it is not applied or discarded meanwhile
+            inherited = Worktree.of(self.source) if self.source and self.carried else None
+            if inherited and is_within(os.path.realpath(self.folder), inherited.root):
+                return start_supervisor(self.job(launch, awaited, inherited))
+        if "review" in self.given and "worktree" not in self.given:
+            return start_supervisor(self.job(launch, awaited))
+        worktree = Worktree.create(self.folder)
+        try:
+            return start_supervisor(self.job(launch, awaited, worktree))
+        except (Error, OSError):
+            worktree.discard()
+            raise
+
+    def job(self, launch: Launch, awaited: bool, worktree: Worktree | None = None) -> Json:
+        record = self.record
+        if worktree:
+            launch.cwd = launch.env["PWD"] = worktree.place_for(self.folder)
+            launch.env = {k: v for k, v in launch.env.items() if k not in GIT_LOCATION_VARIABLES}
+            record.update(
+                worktree={"id": worktree.id, "root": worktree.root}, snapshot=worktree.base()
+            )
+        launch.model = self.backend.agent.model_flag(record.get("resolved_model", ""))
+        launch.model = launch.model if self.backend.built_in else ""
+        launch.effort, launch.access = record.get("effort", ""), record["access"]
+        launch.scratch = state_path("settings")
+        text = self.review_text() if "review" in self.given else self.continue_session(launch)
+        argv = safe_command([launch.program, *self.backend.agent.arguments(launch)])
+        launch.env[MARKER_VARIABLE] = record["marker"]
+        if launch.env.get("AI_CLI_STATE_DIR"):  # a relative one would move with the folder
+            launch.env["AI_CLI_STATE_DIR"] = state_path()
+        limits = {key: self.given.get(key) for key in ("max_seconds", "idle_seconds")}
+        record.update(
+            present(**limits, agent_max_parallel=self.backend.max_parallel),
+            max_parallel=whole_number_setting("AI_CLI_MAX_PARALLEL", 16),
+            workFolder=self.folder,
+            cwd=launch.cwd,
+            cwdKey=file_key(os.path.realpath(self.folder)),
+            title=one_line(self.prompt, 60) or f"Review run {record.get('review_of')}",
+        )
+        stdin = text.encode(errors="replace")
+        job = {"record": record, "argv": argv, "env": launch.env, "awaited": awaited}
+        return {**job, "prompt": text if "review" in self.given else self.prompt, "stdin": stdin}
+
+    def review_text(self) -> str:
+        assert self.source
+        self.record["review_of"] = self.source.pid
+        task, diff = abridge(self.source.prompt(), DIGEST_CHARS), diff_for_review(self.source)
+        if earlier := self.source.previous():
+            task = f"{digest(earlier)}\n\n{task}"
+        return REVIEW_PROMPT.format(task=task, diff=diff, prompt=self.prompt).rstrip()
+
+    def continue_session(self, launch: Launch) -> str:
+        """Resume or fork the session if that works, else hand over. Returns the agent's input."""
+        source, agent = self.source, self.backend.agent
+        asked = self.given.get("session_id", "")
+        launch.session = asked or (self.session_of(source) if source else "")
+        problem = self.session_problem(launch)
+        if source:
+            self.record["follows"] = source.address
+            if source.agent != self.backend.name or (problem and not asked):
+                launch.session, self.record["handoff_from"] = "", source.pid
+                return HANDOFF_PROMPT.format(digest=digest(source), prompt=self.prompt)
+        if problem and asked:
+            raise Error(f"{self.backend.name} cannot continue the session {asked}: {problem}.")
+        if launch.session:
+            launch.fork = agent.always_forks or (agent.can_fork and not asked)
+            self.record.update(resumes=launch.session, in_place=not launch.fork)
+            if latest := session_owner(launch.session):
+                self.record.update(present(session_usage=latest.facts().get("session_usage")))
+        return self.prompt
+
+    @staticmethod
+    def session_of(run: Run) -> str:
+        unusable = dig(run.outcome(), "error", "kind") == "session"
+        return "" if unusable else pick(run.facts(), str, "session_id")
+
+    def session_problem(self, launch: Launch) -> str:
+        source, agent = self.source, self.backend.agent
+        if not launch.session or not self.backend.built_in:
+            return "it has no sessions; use follow_up"
+        if not source:
+            return agent.session_problem(launch)
+        if agent.folder_bound and os.path.realpath(source.cwd) != os.path.realpath(launch.cwd):
+            return f"it works only in {source.cwd}; run there, or use follow_up {source.pid}"
+        return ""
+
+
+# === 11. Operations ==============================================================================
+# Each is declared once. The MCP tools, the commands and the library all come from OPERATIONS.
+
+PEEK_EVENTS = 50
+WATCHERS: dict[str, set[Call]] = {}  # by run address: the calls that wait for its end
+
+
+class Call:
+    """One request in progress, and what its caller can bear. This one is the library's."""
+
+    room: int | None = None  # bytes for the reply
+    patience = FOREVER  # seconds that `run` may wait
+    tick = 2.0  # seconds between two reports
+
+    def __init__(self, own_runs: dict[int, str] | None = None) -> None:
+        import queue
+
+        self.own_runs = own_runs  # a server's: the address of each run that it started
+        self.cancelled = False  # no reply is wanted
+        self.hurried = False  # the reply is wanted now
+        self.wake_up: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
+
+    def started(self, run: Run) -> None:
+        if self.own_runs is not None:
+            self.own_runs[run.pid] = run.address
+
+    def report(self, runs: list[Run]) -> None:
+        """Show that a long call is still going."""
+
+    def interrupt(self, cancel: bool) -> None:
+        self.cancelled, self.hurried = self.cancelled or cancel, True
+        self.wake_up.put(None)
+
+    def ticks(self, runs: list[Run], seconds: float, step: float = FOREVER) -> Iterator[None]:
+        """Yield now, then when a run ends or `step` has passed, until the time is up."""
+        import queue
+
+        began = time.monotonic()
+        deadline, next_report = began + seconds, began + self.tick
+        yield
+        watched = [watch(run, self) for run in runs if run.id and not run.ended]
+        if not all(run.id for run in runs):  # the npm tool's runs hold no lock to wait on
+            step = min(step, 0.1)
+        try:
+            while not self.hurried and (now := time.monotonic()) < deadline:
+                if now >= next_report:
+                    self.report(runs)
+                    next_report = now + self.tick
+                with suppress(queue.Empty):
+                    self.wake_up.get(timeout=min(deadline - now, next_report - now, step))
+                yield
+        finally:
+            for waiters in watched:
+                waiters.discard(self)
+
+    def fit(self, build: Callable[[int], T], most: int) -> T:
+        """Build the reply with the greatest n, from 0 to `most`, that there is room for."""
+        reply = build(most)
+        if self.fits(reply):
+            return reply
+        low, high = 0, most - 1
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.fits(build(middle)) else (low, middle - 1)
+        return build(low)
+
+    def fits(self, reply: Any) -> bool:
+        return self.room is None or len(compact(reply)) <= self.room
+
+
+def watch(run: Run, call: Call) -> set[Call]:
+    """Wake `call` when the run ends. Waiters share one thread, which a timeout cannot leak."""
+    import threading
+
+    def wait_for_end() -> None:
+        with suppress(OSError):
+            is_locked(run.path("lock"), block=True)
+        for waiter in list(WATCHERS.pop(run.address)):
+            waiter.wake_up.put(None)
+
+    fresh = {call}
+    waiters = WATCHERS.setdefault(run.address, fresh)
+    if waiters is fresh:
+        threading.Thread(target=wait_for_end, daemon=True).start()
+    else:
+        waiters.add(call)
+        if WATCHERS.get(run.address) is not waiters:  # its thread ended before it saw us
+            call.wake_up.put(None)
+    return waiters
+
+
+def wait_for(
+    call: Call, runs: list[Run], seconds: float, enough: Callable[..., bool] = all
+) -> bool:
+    return any(enough([run.outcome() for run in runs]) for _ in call.ticks(runs, seconds))
+
+
+# --- Declaring an operation ---
+
+
+class Param:
+    """One argument. `flags` are its command-line spellings; a capitalised one is positional."""
+
+    KINDS: Json = {  # the JSON Schema, and the words for what is expected
+        "text": ({"type": "string"}, "text"),
+        "flag": ({"type": "boolean"}, "true or false"),
+        "number": ({"type": "number"}, "a number"),
+        "whole": ({"type": "number"}, "a whole number"),
+        "pid": ({"type": "number"}, "the pid of a run"),
+        "pids": ({"type": "array", "items": {"type": "number"}}, "a list of one or more pids"),
+    }
+
+    def __init__(
+        self,
+        name: str,
+        kind: str,
+        about: str = "",
+        flags: str = "",
+        *,
+        required: bool = False,
+        choices: Sequence[str] = (),
+        within: tuple[float, float] = (0, 2**53),
+        only: str = "",  # "mcp" or "shell"
+    ) -> None:
+        self.name, self.kind, self.about, self.required = name, kind, about, required
+        self.choices, self.within, self.only = choices, within, only
+        self.flags = (flags or f"--{name.replace('_', '-')}").split()
+        self.flags += [f"--{name}"] if "_" in name else []
+
+    def schema(self) -> Json:
+        return {**self.KINDS[self.kind][0], **present(enum=self.choices, description=self.about)}
+
+    def check(self, value: Any, label: str) -> Any:
+        """Return the value as handlers get it. Blank text is the same as none."""
+        if self.choices and value not in self.choices:
+            hint = suggestion(str(value)[:50], self.choices, f"use {', '.join(self.choices)}.")
+            raise UsageError(f"{label} cannot be {quote(value)}; {hint}")
+        if self.kind == "text" and isinstance(value, str):
+            if "\0" in value and self.name != "prompt":
+                raise UsageError(f"{label} has a NUL character in {quote(value)}; remove it.")
+            return value if value.strip() else None
+        if self.kind == "flag" and isinstance(value, bool):
+            return value
+        if self.kind == "pids" and isinstance(value, (list, tuple)) and value:
+            return [Param("pid", "pid").check(item, f"Each of {label}") for item in value]
+        low, high = (1, 2**53) if self.kind == "pid" else self.within
+        numeric = self.kind in ("number", "whole", "pid") and type(value) in (int, float)
+        if numeric and low <= value <= high and (self.kind == "number" or value == int(value)):
+            return value if self.kind == "number" else int(value)
+        wanted = self.KINDS[self.kind][1]
+        if self.kind in ("number", "whole"):
+            wanted += f" from {low:g} " + (f"to {high:g}" if high < 2**53 else "up")
+        raise UsageError(f"{label} must be {wanted}, not {quote(value)}.")
+
+
+class Operation:
+    """Decorates a handler. An operation with no `tool` is for the shell alone, and vice versa."""
+
+    def __init__(self, tool: str, command: str, about: str, *params: Param, **hints: bool) -> None:
+        self.tool, self.command, self.about, self.params = tool, command, about, params
+        self.hints = {f"{name}Hint": value for name, value in hints.items()}
+
+    def __call__(self, handler: Callable[[Call, Json], Any]) -> Operation:
+        self.handler = handler
+        OPERATIONS.append(self)
+        return self
+
+    def params_for(self, side: str) -> list[Param]:
+        return [param for param in self.params if param.only in ("", side)]
+
+    def perform(self, call: Call, given: Json, side: str = "mcp") -> Any:
+        params = {param.name: param for param in self.params_for(side)}
+        for name in given if self is start_run else ():  # a misspelt access must not mean full
+            if name not in params:
+                hint = suggestion(name[:50], params, f"use {', '.join(params)}.")
+                raise UsageError(f"{self.tool} has no argument {quote(name)}; {hint}")
+        arguments = {}
+        for name, param in params.items():
+            label = param.flags[0] if side == "shell" else name
+            value = None if given.get(name) is None else param.check(given[name], label)
+            if value is not None:
+                arguments[name] = value
+            elif param.required:
+                raise UsageError(f"{label} is missing; give {Param.KINDS[param.kind][1]}.")
+        return self.handler(call, arguments)
+
+
+OPERATIONS: list[Operation] = []
+PID = Param("pid", "pid", flags="PID", required=True)
+PIDS = Param("pids", "pids", flags="PID...", required=True)
+VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
+
+
+# --- Results ---
+
+
+class Result:
+    """A run's result object, which can be rendered at any size."""
+
+    def __init__(self, run: Run, room: int | None, verbose: bool = False, offset: int = 0) -> None:
+        self.run, self.verbose, self.offset = run, verbose, offset
+        self.facts = run.facts()
+        self.outcome = run.ended or {"status": "running", "exitCode": None}
+        self.message = run.answer(offset, None if room is None else room + 1)
+        self.tools, self.all_tools = run.tools(room) if verbose else ([], True)
+        extra = pick(self.facts, dict, "extra")
+        self.extra = extra if verbose else {k: v for k, v in extra.items() if v is not None}
+        self.answered = bool(self.message or (offset and run.answer(0, 1)))
+        self.has_output = self.answered or bool(self.tools or present(**extra))
+        failed = self.outcome["status"] == "failed"
+        raw = not self.has_output or (failed and run.reader.logs_on_failure)
+        size = None if room is None else room + 1
+        self.logs = {name: run.tail(f"{name}.log", size) for name in ("stdout", "stderr") if raw}
+        self.prompt = run.prompt() if verbose else ""
+        self.changes = run.read("changes.json") if run.ended else {}
+        self.rest = self.details(failed)
+        run.check_stored()
+
+    def details(self, failed: bool) -> Json:
+        run, facts, outcome = self.run, self.facts, self.outcome
+        rest: Json = {}
+        if failed:
+            rest["error"] = pick(outcome, dict, "error") or run.diagnose(facts, outcome["exitCode"])
+        if not run.ended:
+            wake_at, began = pick(facts, float, "wake_at"), pick(facts, float, "began")
+            rest.update(
+                present(
+                    queued=run.has("queued"),
+                    retrying=facts.get("retrying"),
+                    background_tasks=facts.get("background_tasks"),
+                    wakes_at=time.time() < wake_at < 2**33 and timestamp(wake_at),
+                    duration_sec=began and round(time.time() - began, 2),
+                )
+            )
+        elif "duration_sec" in outcome:
+            rest["duration_sec"] = outcome["duration_sec"]
+        worktree = pick(run.record, dict, "worktree")
+        return rest | present(
+            usage=facts.get("usage"),
+            access=run.marker.access != "full" and run.marker.access,
+            denied_tools=facts.get("denied"),
+            handoff_from=run.record.get("handoff_from"),
+            review_of=run.record.get("review_of"),
+            worktree=worktree and {"path": Worktree(worktree).path, "note": Worktree.NOTE},
+            changes_error=self.changes.get("changes_error"),
+        )
+
+    def render(self, cap: int) -> Json:
+        """The object with each long part cut to about `cap` characters, and marked if it was."""
+        run, cut = self.run, {}
+
+        def mark(key: str, file: str, was_cut: bool) -> None:
+            if was_cut:
+                cut[key] = run.path(file)
+
+        result: Json = {"pid": run.pid, "agent": run.agent, "status": self.outcome["status"]}
+        result.update(exitCode=self.outcome["exitCode"], model=run.text("model") or None)
+        if self.verbose:
+            result.update(startTime=run.text("startTime"), workFolder=run.text("workFolder"))
+            result["prompt"] = self.prompt[:cap]
+            mark("prompt", "meta.json", len(self.prompt) > cap)
+        result.update(present(session_id=self.facts.get("session_id")))
+        if self.has_output:
+            tools = leading(self.tools, cap)
+            result["agentOutput"] = self.agent_output(self.message[:cap], tools)
+            mark("tools", "stdout.log", tools is not self.tools or not self.all_tools)
+        for name, text in self.logs.items():
+            result[name] = text[max(len(text) - cap, 0) :]
+            mark(name, f"{name}.log", len(text) > cap or file_size(run.path(f"{name}.log")) > cap)
+        result.update(self.rest)
+        if "error" in result:
+            message = pick(result, str, "error", "message")
+            result["error"] = {**result["error"], "message": shorten(message, max(cap, 100))}
+        if isinstance(changes := self.changes.get("changes"), list):
+            result["changes"] = leading(changes, cap)
+            mark("changes", "changes.json", result["changes"] is not changes)
+        if len(self.message) > cap:
+            result["next_offset"] = self.offset + cap
+        return {**result, **present(truncated=cut)}
+
+    def agent_output(self, message: str, tools: list[Json]) -> Json:
+        output = {
+            "message": message if self.answered else None,
+            "session_id": self.facts.get("session_id"),
+            **self.extra,
+            **present(tools=tools),
+        }
+        return output if self.verbose else {k: v for k, v in output.items() if v is not None}
+
+    def outline(self) -> Json:
+        """The least that a result may be, when very many share one reply."""
+        return {"pid": self.run.pid, "status": self.outcome["status"], "truncated": True}
+
+
+def leading(items: list[Json], cap: int) -> list[Json]:
+    """The list itself if it fits in `cap` bytes, or else its first items with long texts cut."""
+    if cap == sys.maxsize or (len(items) * 10 <= cap and len(compact(items)) <= cap + 2):
+        return items
+    kept = []
+    for item in items:
+        item = clip(item, min(cap // 4, 2000))
+        if (cap := cap - len(compact(item))) < 0:
+            break
+        kept.append(item)
+    return kept
+
+
+def deliver(call: Call, results: list[Result], timed_out: bool = False) -> list[Json]:
+    """Render results within the call's room, and note which have now been read whole."""
+
+    def flag(rendered: Iterable[Json]) -> list[Json]:
+        late = {"timed_out": True} if timed_out else {}
+        return [{**one, **late} if one["status"] == "running" else one for one in rendered]
+
+    reply = call.fit(lambda cap: flag(r.render(cap) for r in results), call.room or sys.maxsize)
+    if not call.fits(reply):
+        reply = flag(result.outline() for result in results)
+    for result, rendered in zip(results, reply, strict=True):
+        whole = "agent" in rendered and "next_offset" not in rendered
+        if result.run.ended and whole and not call.cancelled:
+            remove_file(result.run.path("unread"))
+    return reply
+
+
+# --- Starting, listing and waiting ---
+
+
+@Operation(
+    "run",
+    "run",
+    "Start a coding agent (Claude Code, Codex, Gemini, Forge, OpenCode) in the background and "
+    "return its pid. It sees only the prompt and outlives this client. For parallel work start "
+    "several, then wait for them all; give each a worktree if they edit one repository.",
+    Param("prompt", "text", "The whole task.", "PROMPT... --prompt"),
+    Param("prompt_file", "text", "A file that holds the prompt."),
+    Param(
+        "workFolder",
+        "text",
+        "Where the agent works. Required, except with follow_up or review.",
+        "--cwd --workFolder --work-folder",
+    ),
+    Param("model", "text", "Picks the agent too; default Claude.", "--model -m"),
+    Param("reasoning_effort", "text", "Claude, Codex: low, medium, high, xhigh; some max, ultra."),
+    Param("session_id", "text", "Continue this session."),
+    Param("wait", "flag", "Wait for the answer. If it comes back running, wait for the pid."),
+    Param("follow_up", "pid", "Ended run to continue, with its settings; any model may take over."),
+    Param("review", "pid", "Ended run whose diff a new read-only agent reviews."),
+    Param("access", "text", "Default full: no approvals, no sandbox.", choices=ACCESS_LEVELS),
+    Param("worktree", "flag", "Work in a private copy of the repository; apply it later."),
+    Param("max_seconds", "number", "Stop after this long.", within=(0.001, 2**53)),
+    Param("idle_seconds", "number", "Stop after this long silent.", within=(0.001, 2**53)),
+    destructive=True,
+)
+def start_run(call: Call, arguments: Json) -> Json:
+    awaited = arguments.get("wait", False)
+    run = Plan(arguments).start(awaited=awaited or call.own_runs is not None)
+    call.started(run)
+    if awaited:
+        ended = wait_for(call, [run], call.patience)
+        return deliver(call, [Result(run, call.room)], timed_out=not ended)[0]
+    message = f"{run.agent} is working in the background; wait for pid {run.pid} to get its answer."
+    return {"pid": run.pid, "status": "started", "agent": run.agent, "message": message} | present(
+        queued=run.has("queued"),
+        access=run.marker.access != "full" and run.marker.access,
+        handoff_from=run.record.get("handoff_from"),
+    )
+
+
+@Operation(
+    "list_processes",
+    "ps",
+    "List runs, oldest first.",
+    Param("all", "flag", "Not only this server's and those under its folder.", only="mcp"),
+    readOnly=True,
+)
+def list_runs(call: Call, arguments: Json) -> list[Json]:
+    if call.own_runs is None or arguments.get("all"):
+        runs = oldest_first(map(Run.load, run_folders()))
+    else:
+        found = {run.folder: run for run in [*own_runs(call), *runs_under_our_folder()]}
+        runs = oldest_first(found.values())
+    rows = []
+    for run in reversed(runs):
+        with suppress(UnknownRun):
+            rows.append(list_row(run))
+    rows.sort(key=lambda row: row["status"] != "running")  # the last to be left out
+
+    def newest(count: int) -> list[Json]:
+        kept = sorted(rows[:count], key=lambda row: (row["startTime"], row["pid"]))
+        omitted = present(older_runs_omitted=len(rows) - count)
+        return [{**row, **omitted} for row in kept[:1]] + kept[1:]
+
+    return call.fit(newest, len(rows) if call.room is None else min(len(rows), call.room // 100))
+
+
+def own_runs(call: Call) -> list[Run]:
+    return oldest_first(map(Run.at, list((call.own_runs or {}).values())))
+
+
+def runs_under_our_folder() -> Iterator[Run]:
+    with suppress(FileNotFoundError):
+        here = os.path.realpath(os.getcwd())
+        for run in filter(None, map(Run.load, run_folders(spell(here)[: LONGEST_NAME - 33]))):
+            if is_within(os.path.realpath(run.text("workFolder")), here):
+                yield run
+
+
+def list_row(run: Run) -> Json:
+    status = run.status()
+    return {
+        "pid": run.pid,
+        "agent": run.agent,
+        "status": status,
+        "model": run.text("model") or None,
+        "workFolder": run.text("workFolder"),
+        "startTime": run.text("startTime"),
+        "prompt": run.text("title") or one_line(run.text("prompt"), 60),
+        **present(queued=status == "running" and run.has("queued")),
+        **present(error_kind=dig(run.ended, "error", "kind")),
+    }
+
+
+@Operation(
+    "get_result",
+    "result",
+    "Get a run's status and its answer so far (agentOutput.message), without waiting.",
+    PID,
+    VERBOSE,
+    Param("offset", "whole", "The next_offset of a message that was cut."),
+    readOnly=True,
+)
+def get_result(call: Call, arguments: Json) -> Json:
+    run, offset = find_run(arguments["pid"]), arguments.get("offset", 0)
+    return deliver(call, [Result(run, call.room, arguments.get("verbose", False), offset)])[0]
+
+
+@Operation(
+    "wait",
+    "wait",
+    "Wait for runs to end and return their results. At the timeout the unfinished ones have "
+    "timed_out and go on: wait again.",
+    PIDS,
+    Param("timeout", "number", "Seconds; default 180, 0 for no limit."),
+    Param("any", "flag", "Return as soon as one has ended."),
+    VERBOSE,
+    readOnly=True,
+)
+def wait_for_runs(call: Call, arguments: Json) -> list[Json]:
+    pids, verbose = arguments["pids"], arguments.get("verbose", False)
+    if call.room and len(pids) > 400:  # more would not fit in a reply
+        raise UsageError(f"pids has {len(pids)} entries; wait for at most 400 at a time.")
+    runs = {pid: find_run(pid) for pid in pids}
+    seconds, enough = arguments.get("timeout", 180) or FOREVER, any if arguments.get("any") else all
+    ended = wait_for(call, list(runs.values()), seconds, enough)
+    results = {pid: Result(run, call.room, verbose) for pid, run in runs.items()}
+    return deliver(call, [results[pid] for pid in pids], timed_out=not ended)
+
+
+# --- Looking on ---
+
+
+class Window:
+    """The events of one run that a peek has gathered."""
+
+    SHOWN = (
+        *("kind", "ts", "text", "phase", "tool", "summary", "id", "server", "summary_truncated"),
+        *("status", "exit_code", "duration_ms"),
+    )
+
+    def __init__(self, pid: int, position: int | None, with_tools: bool) -> None:
+        self.pid, self.with_tools = pid, with_tools
+        self.found: list[tuple[Json, int]] = []  # each with the position after it
+        self.run: Run | None = None
+        self.error: str | None = None
+        self.start = self.position = self.old_output = 0
+        try:
+            self.run = find_run(pid)
+        except Error as error:
+            self.error = str(error)
+            return
+        stored = pick(self.run.facts(), int, "event_bytes")
+        if position is None:  # what the agent wrote before now is old, even if not yet folded
+            position, self.old_output = stored, file_size(self.run.path("stdout.log"))
+        with self.run.open("events.jsonl") as file:
+            file.seek(max(position - 1, 0))
+            if position and file.read(1) != b"\n":
+                raise UsageError(f'The cursor does not fit run {pid}; begin again with "start".')
+        self.start = self.position = position
+
+    def gather(self) -> bool:
+        """Read what is new, and say whether more can come."""
+        if not self.run:
+            return False
+        ring(self.run.path("bell"))  # a supervisor that is idle reads the log only now and then
+        self.run.facts()
+        for event, after in self.run.events(self.position) if not self.full else ():
+            self.position = after
+            wanted = event["kind"] == "message" or self.with_tools
+            if wanted and pick(event, int, "at") > self.old_output:
+                self.found.append(({k: v for k, v in event.items() if k in self.SHOWN}, after))
+                if self.full:
+                    break
+        return not self.run.ended
+
+    @property
+    def full(self) -> bool:
+        return len(self.found) > PEEK_EVENTS
+
+    def cursor(self, count: int) -> str:
+        if count >= len(self.found):
+            return f"{self.pid}:{self.position}"
+        return f"{self.pid}:{self.found[count - 1][1] if count else self.start}"
+
+    def render(self, count: int, cap: int) -> Json:
+        run, events = self.run, [event for event, _ in self.found[:count]]
+        for index, event in enumerate(events):
+            if run and len(text := pick(event, str, "text")) > cap:
+                events[index] = {**event, "text": text[:cap], "full_text": run.path("events.jsonl")}
+        status = (pick(run.ended, str, "status") or "running") if run else "not_found"
+        return {
+            "pid": self.pid,
+            "agent": run.agent if run else None,
+            "status": status,
+            "events": events,
+            "truncated": len(self.found) > count,
+            "error": self.error,
+        }
+
+
+def parse_cursor(cursor: str) -> dict[int, int]:
+    if cursor == "start":
+        return {}
+    if not re.fullmatch(r"([0-9]{1,16}:[0-9]{1,15}(,(?=.)|\Z))+", cursor):
+        raise UsageError(f'{quote(cursor)} is not a cursor; pass back a peek\'s, or "start".')
+    return {int(pid): int(position) for pid, position in re.findall(r"(\d+):(\d+)", cursor)}
+
+
+@Operation(
+    "peek",
+    "peek",
+    "Watch runs for a few seconds and return what they say meanwhile.",
+    PIDS,
+    Param("peek_time_sec", "whole", "Seconds, 1 to 60; default 10.", "--time", within=(1, 60)),
+    Param("include_tool_calls", "flag", "Show tool calls too."),
+    Param("cursor", "text", 'The last reply\'s cursor, to miss nothing, or "start".'),
+    readOnly=True,
+)
+def peek(call: Call, arguments: Json) -> Json:
+    pids, began = list(dict.fromkeys(arguments["pids"])), time.time()
+    if len(pids) > 32:
+        raise UsageError(f"pids has {len(pids)} different entries; peek at 32 at most.")
+    cursor = parse_cursor(arguments["cursor"]) if "cursor" in arguments else None
+    tools = arguments.get("include_tool_calls", False)
+    windows = [Window(pid, None if cursor is None else cursor.get(pid, 0), tools) for pid in pids]
+    runs = [window.run for window in windows if window.run]
+    for _ in call.ticks(runs, arguments.get("peek_time_sec", 10), step=0.1):
+        going = [window.gather() for window in windows]
+        if not any(going) or (cursor is not None and any(window.full for window in windows)):
+            break
+    elapsed = round(time.time() - began, 2)
+
+    def reply(count: int, cap: int = sys.maxsize) -> Json:
+        return {
+            "peek_started_at": timestamp(began),
+            "observed_duration_sec": elapsed,
+            "processes": [window.render(count, cap) for window in windows],
+            "cursor": ",".join(window.cursor(count) for window in windows),
+        }
+
+    # Fewer events first, since the cursor brings the rest; one each is cut only if it must be.
+    shown = call.fit(lambda more: reply(1 + more), PEEK_EVENTS - 1)
+    return shown if call.fits(shown) else call.fit(lambda cap: reply(1, cap), call.room or 0)
+
+
+@Operation(
+    "",
+    "logs",
+    "Print a run's conversation from the start.",
+    PID,
+    Param("follow", "flag", "Keep printing until the run ends.", "--follow -f"),
+)
+def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
+    run, position = find_run(arguments["pid"]), 0
+    yield {"kind": "prompt", "ts": run.text("startTime"), "text": run.prompt()}
+    for _ in call.ticks([run], FOREVER if arguments.get("follow") else 0, step=0.1):
+        ring(run.path("bell"))
+        run.facts()
+        for event, after in run.events(position):
+            position = after
+            yield {key: value for key, value in event.items() if key != "at"}
+        if run.ended:
+            break
+    yield {"kind": "status", "pid": run.pid, "status": "running", **(run.ended or {})}
+
+
+# --- Stopping and tidying ---
+
+
+@Operation(
+    "kill_process",
+    "kill",
+    "Stop a run and every process that it started.",
+    PID,
+    destructive=True,
+    idempotent=True,
+    openWorld=False,
+)
+def kill_run(call: Call, arguments: Json) -> Json:
+    run = find_run(arguments["pid"])
+    if not run.outcome():
+        if not run.id:
+            raise Error(f"Run {run.pid} belongs to the npm tool; stop it with that tool's kill.")
+        with suppress(FileNotFoundError):
+            run.request_stop()
+        if not wait_for(Call(), [run], 5 * GRACE_SECONDS):  # even if the caller is in a hurry
+            message = "The run has been told to stop but has not yet; its supervisor may be paused."
+            return {"pid": run.pid, "status": "running", "message": message}
+        if dig(run.ended, "error", "kind") == "killed":
+            return {"pid": run.pid, "status": "terminated", "message": "The run was stopped."}
+    return {"pid": run.pid, "status": run.status(), "message": "The run had already ended."}
+
+
+@Operation(
+    "cleanup_processes",
+    "cleanup",
+    "Delete the ended runs that this server started, results included.",
+    Param("pids", "pids", flags="PID...", only="shell"),
+    Param("older_than", "text", "Only those that ended this long ago: 30m, 12h, 7d.", only="shell"),
+    destructive=True,
+    idempotent=True,
+    openWorld=False,
+)
+def clean_up(call: Call, arguments: Json) -> Json:
+    cutoff = timestamp(max(time.time() - parse_age(arguments.get("older_than", "0s")), 0))
+    if "pids" in arguments:
+        runs = [find_run(pid) for pid in dict.fromkeys(arguments["pids"])]
+    elif call.own_runs is None:
+        runs = oldest_first(map(Run.load, run_folders()))
+    else:
+        runs = own_runs(call)
+    spare_unread = call.own_runs is None and "pids" not in arguments
+    removed, kept = [], []
+    for run in runs:
+        with suppress(UnknownRun):
+            reason = reason_to_keep(run, spare_unread)
+            if "older_than" in arguments and end_time(run) > cutoff:
+                continue
+            if reason:
+                kept.append({"pid": run.pid, "reason": reason})
+            elif remove_run(run):
+                removed.append(run.pid)
+    remove_debris()
+    message = f"Removed {len(removed)} run{'s' * (len(removed) != 1)} and kept {len(kept)}."
+
+    def reply(count: int) -> Json:
+        listed = {"removed": len(removed), "removedPids": removed[:count], "message": message}
+        return listed | present(kept=kept[:count], truncated=count < max(len(removed), len(kept)))
+
+    return call.fit(reply, len(runs))
+
+
+def parse_age(text: str) -> float:
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip())):
+        raise UsageError(f"{quote(text)} is not an age; write it like 30m, 12h or 7d.")
+    return float(match[1]) * units[match[2]]
+
+
+def end_time(run: Run) -> str:
+    return pick(run.read("exit-status.json"), str, "endTime") or run.text("startTime")
+
+
+def reason_to_keep(run: Run, spare_unread: bool) -> str:
+    if not run.outcome():
+        return "it is still running"
+    if Worktree.of(run):
+        return "its worktree has not been discarded"
+    return "its result has not been read" if spare_unread and run.has("unread") else ""
+
+
+# --- Worktrees ---
+
+
+def worktree_of(pid: int) -> Worktree:
+    run = find_run(pid)
+    if worktree := Worktree.of(run):
+        return worktree
+    if run.record.get("worktree"):
+        raise Error(f"The worktree of run {pid} was discarded; start a new run to get another.")
+    raise Error(f"Run {pid} has no worktree; its changes are in {run.text('workFolder')}.")
+
+
+@contextmanager
+def idle_worktree(pid: int) -> Iterator[Worktree]:
+    with store_lock("worktrees.lock"):
+        worktree = worktree_of(pid)
+        for other in ticket_holders():
+            if dig(other.record, "worktree", "id") == worktree.id and not other.outcome():
+                raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
+        yield worktree
+
+
+@Operation("", "diff", "Print the changes in a run's worktree as a patch.", PID)
+def diff_worktree(call: Call, arguments: Json) -> Json:
+    worktree = worktree_of(arguments["pid"])
+    base, tree = worktree.base(), worktree.current()
+    changes, patch = worktree.git.changes(base, tree), worktree.git.patch(base, tree, not call.room)
+    text = patch[: call.room].decode(errors="replace" if call.room else "surrogateescape")
+    whole = {"pid": arguments["pid"], "changes": changes, "diff": text}
+    if call.room is None or (len(patch) <= call.room and call.fits(whole)):
+        return whole
+    replace_file(path := worktree.path + ".patch", patch)
+
+    def part(cap: int) -> Json:
+        cut = {"changes": leading(changes, cap // 3), "diff": text[:cap]}
+        return {**whole, **cut, "truncated": {"diff": path}}
+
+    return call.fit(part, call.room)
+
+
+@Operation("", "apply", "Merge a run's worktree into your files, or change nothing.", PID)
+def apply_worktree(call: Call, arguments: Json) -> Json:
+    with idle_worktree(arguments["pid"]) as worktree:
+        changes = worktree.apply()
+    count = f"{len(changes)} change{'s' * (len(changes) != 1)}"
+    message = f"Applied {count} to {worktree.root}. The worktree stays until it is discarded."
+
+    def reply(shown: int) -> Json:
+        applied = {"pid": arguments["pid"], "status": "applied", "message": message}
+        return {**applied, "changes": changes[:shown], **present(truncated=shown < len(changes))}
+
+    return call.fit(reply, len(changes))
+
+
+@Operation("", "discard", "Delete a run's worktree, with any changes not yet applied.", PID)
+def discard_worktree(call: Call, arguments: Json) -> Json:
+    with idle_worktree(arguments["pid"]) as worktree:
+        worktree.discard()
+    if os.path.exists(worktree.home):
+        raise Error(f"Some files in {worktree.home} could not be deleted; remove them by hand.")
+    return {"pid": arguments["pid"], "status": "discarded", "message": "The worktree was deleted."}
+
+
+WORKTREE_ACTIONS = {op.command: op for op in (diff_worktree, apply_worktree, discard_worktree)}
+
+
+@Operation(
+    "worktree",
+    "",
+    "For a run with a worktree: diff shows its changes; apply merges them into the user's files, "
+    "or on a conflict changes nothing; discard deletes the worktree.",
+    PID,
+    Param("action", "text", required=True, choices=tuple(WORKTREE_ACTIONS)),
+    destructive=True,
+    openWorld=False,
+)
+def act_on_worktree(call: Call, arguments: Json) -> Any:
+    return WORKTREE_ACTIONS[arguments["action"]].handler(call, arguments)
+
+
+# --- Agents, models and aliases ---
+
+
+@Operation(
+    "doctor",
+    "doctor",
+    "Report which agent CLIs are installed.",
+    Param("deep", "flag", "Also run each for its version and login state.", only="shell"),
+    readOnly=True,
+)
+def doctor(call: Call, arguments: Json) -> Json:
+    deep = arguments.get("deep", False)
+    checks = {"binaryAvailability": True, "pathResolution": True, "loginState": deep}
+    report: Json = {"checks": {**checks, "termsAcceptance": False}}
+    backends, errors = {name: Backend(name, {}) for name in AGENTS}, []
+    try:
+        config = Config()
+        errors += config.list_aliases().get("errors", [])
+        for name in config.agents:
+            try:
+                backends[name] = config.backend(name)
+            except Error as error:
+                errors.append(str(error))
+    except Error as error:
+        errors.append(str(error))
+    findings: Iterable[Json] = map(Backend.locate, backends.values())
+    if deep:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(len(backends)) as pool:
+            findings = list(pool.map(examine, backends.values()))
+    return report | dict(zip(backends, findings, strict=True)) | present(errors=errors)
+
+
+def examine(backend: Backend) -> Json:
+    """Ask a CLI about itself. What it prints of its login is never shown: it may hold a key."""
+    found, agent = backend.locate(), backend.agent
+    if not found["available"]:
+        install = f"Install it: {agent.install}" if agent.install else "Install its program."
+        return {**found, "nextStep": found.get("error") or install}
+    ready = f"Try it: ai-cli run --wait --model {backend.name} 'Say hello'"
+    if not backend.built_in:  # we know no flag that would not be taken for a prompt
+        return {**found, "nextStep": ready}
+    try:
+        launch = backend.launch(os.path.expanduser("~"))
+        code, output, _ = launch.ask("--version")
+        version = re.search(r"\d+(\.\d+)+", output.decode(errors="replace"))
+        if code or not version:
+            return {**found, "nextStep": f"It fails to start. Install it again: {agent.install}"}
+        logged_in = agent.logged_in(launch)
+    except (Error, OSError) as error:
+        return {**found, "nextStep": explain(error)}
+    step = f"Log in: {agent.login}" if logged_in is False else agent.obstacle(launch) or ready
+    return {**found, "version": version[0], "loggedIn": logged_in, "nextStep": step}
+
+
+@Operation("models", "models", "List model names and aliases.", readOnly=True)
+def list_models(call: Call, arguments: Json) -> Json:
+    config = Config()
+    opencode = {"explicitPrefix": OpenCode.prefix, "explicitPattern": "oc-<provider/model>"}
+    opencode_more = {"discoveryCommand": "opencode models", "modelsAreDynamic": True}
+    listed = config.list_aliases()
+    rest = {
+        **{name: list(agent.models) for name, agent in AGENTS.items()},
+        **present(customAgents=[name for name in config.agents if name not in AGENTS]),
+        "dynamicModelBackends": {"opencode": {**opencode, **opencode_more}},
+    }
+
+    def reply(count: int) -> Json:
+        cut = present(truncated=count < len(config.aliases) and config.path)
+        return {key: items[:count] for key, items in listed.items()} | rest | cut
+
+    return call.fit(reply, len(config.aliases))
+
+
+ALIAS_NAME = Param("name", "text", flags="NAME", required=True)
+
+
+@Operation("", "alias list", "List the built-in aliases and your own.")
+def list_aliases(call: Call, arguments: Json) -> Json:
+    config = Config()
+    return {"configPath": config.path, **config.list_aliases()}
+
+
+@Operation(
+    "",
+    "alias add",
+    "Give a model, and optionally an effort, a short name.",
+    ALIAS_NAME,
+    Param("model", "text", flags="MODEL", required=True),
+    Param(
+        "effort", "text", "Its default effort.", "--effort --reasoning-effort --reasoning_effort"
+    ),
+)
+def add_alias(call: Call, arguments: Json) -> Json:
+    name, effort = arguments["name"], arguments.get("effort", "").strip().lower()
+    with Config.editing(must_exist=False) as config:
+        status = "updated" if name in config.user_aliases else "added"
+        entry = {"model": arguments["model"], **present(reasoning_effort=effort)}
+        config.user_aliases[name] = entry
+        alias = config.check_alias(name, entry)
+        for other, target in config.aliases.items():
+            if dig(target, "model") == name:
+                raise Error(f"The alias {other} has {name} as its model; choose another name.")
+    return {"status": status, "configPath": config.path, "alias": alias}
+
+
+@Operation("", "alias rm", "Remove one of your aliases.", ALIAS_NAME)
+def remove_alias(call: Call, arguments: Json) -> Json:
+    name = arguments["name"]
+    with Config.editing(must_exist=True) as config:
+        if name not in config.user_aliases:
+            hint = suggestion(name, config.user_aliases, "`alias list` shows them.")
+            raise Error(f"You have no alias {quote(name)}; {hint}")
+        del config.user_aliases[name]
+    restored = config.alias(name) if name in BUILT_IN_ALIASES else None
+    removed = {"status": "removed", "name": name, "configPath": config.path}
+    return removed | present(restoredDefault=restored)
+
+
+# --- The library ---
+
+
+def run(
+    prompt: str | None = None,
+    *,
+    cwd: str | os.PathLike[str] | None = None,
+    model: str | None = None,
+    reasoning_effort: str | None = None,
+    session_id: str | None = None,
+    follow_up: int | None = None,
+    review: int | None = None,
+    access: str | None = None,
+    worktree: bool | None = None,
+    max_seconds: float | None = None,
+    idle_seconds: float | None = None,
+    wait: bool = False,
+) -> dict[str, Any]:
+    """Start a run as the MCP tool does, in the current folder by default. Raises Error."""
+    given = dict(locals())
+    folder = given.pop("cwd") or (None if follow_up or review else ".")
+    return dict(start_run.perform(Call(), {**given, "workFolder": folder and os.fspath(folder)}))
+
+
+def wait(
+    pids: Sequence[int], *, timeout: float = 180, any: bool = False, verbose: bool = False
+) -> list[dict[str, Any]]:
+    """Wait for runs and return their results. A timeout of 0 is no limit."""
+    given = {"pids": pids, "timeout": timeout, "any": any, "verbose": verbose}
+    return list(wait_for_runs.perform(Call(), given))
+
+
+def result(pid: int, *, verbose: bool = False) -> dict[str, Any]:
+    """Return a run's result as it stands."""
+    return dict(get_result.perform(Call(), {"pid": pid, "verbose": verbose}))
+
+
+def kill(pid: int) -> dict[str, Any]:
+    """Stop a run, and return when its processes are gone."""
+    return dict(kill_run.perform(Call(), {"pid": pid}))
+
+
+# === 12. JSON-RPC and MCP ========================================================================
+# A tools server on two byte streams, for both eras of the protocol.
+
+MODERN = "2026-07-28"  # stateless: each request names its revision
+LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # opened by `initialize`
+META = "io.modelcontextprotocol/"
+LONGEST_MESSAGE = 64 * MB
+PARSE_ERROR, INVALID_REQUEST, NO_METHOD, BAD_PARAMS, INTERNAL = (
+    -32700,
+    -32600,
+    -32601,
+    -32602,
+    -32603,
+)
+BAD_VERSION = -32022
+CLOSING_SECONDS = 2.5  # for the requests that are under way when the input ends
+
+
+class RpcError(Exception):
+    """A failure of the protocol, as opposed to one of a tool."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.body = {"code": code, "message": message, **({} if data is None else {"data": data})}
+
+
+def is_id(value: Any) -> bool:
+    return type(value) in (str, int)
+
+
+def tool_result(text: str, failed: bool = False) -> Json:
+    return {"content": [{"type": "text", "text": text}], **present(isError=failed)}
+
+
+class Request:
+    """A client's request, from its arrival to its one answer."""
+
+    def __init__(
+        self, server: Server, message: Json, deliver: Callable[[Json | None], None]
+    ) -> None:
+        self.server, self.deliver = server, deliver
+        self.id, self.method = message["id"], message["method"]
+        self.params = {} if message.get("params") is None else message["params"]
+        self.meta = pick(self.params, dict, "_meta")
+        token = self.meta.get("progressToken")
+        self.token = token if is_id(token) else None
+        self.revision = ""
+        self.open = True
+        self.interruption: bool | None = None  # True: cancelled. False: asked to hurry.
+        self.listener: Callable[[bool], None] | None = None
+
+    def interrupt(self, cancel: bool) -> None:
+        self.interruption = self.interruption or cancel
+        if listener := self.listener:
+            listener(cancel)
+
+    def listen(self, listener: Callable[[bool], None] | None) -> None:
+        """Have `listener` told of an interruption, even of one that has already come."""
+        self.listener = listener
+        if listener and self.interruption is not None:
+            listener(self.interruption)
+
+    def progress(self, fields: Json) -> None:
+        with self.server.lock:
+            if self.open and self.token is not None:
+                self.server.notify(
+                    "notifications/progress", {**fields, "progressToken": self.token}
+                )
+
+    def close(self, answer: Json | None) -> None:
+        """Send the answer, or nothing if it is None. Only the first call counts."""
+        with self.server.lock:
+            if self.open:
+                self.open = False
+                self.server.requests.discard(self)
+                self.deliver(answer and {"jsonrpc": "2.0", "id": self.id, **answer})
+                self.server.lock.notify_all()
+
+
+class Server:
+    """Subclasses give `info`, `instructions`, `list_tools` and `call_tool`."""
+
+    info: Json
+    announces_changes = False
+
+    def __init__(self) -> None:
+        import threading
+
+        self.lock = threading.Condition()  # over the output and `requests`
+        self.requests: set[Request] = set()
+        self.subscriptions: set[Request] = set()
+        self.legacy_revision = ""
+        self.output: IO[bytes] | None = None
+        self.closing = False
+        self.on_hang_up: Callable[[], None] | None = None  # no one reads our output any more
+
+    def instructions(self) -> str:
+        raise NotImplementedError
+
+    def list_tools(self, request: Request) -> Json:
+        raise NotImplementedError
+
+    def call_tool(self, request: Request, name: str, arguments: Json) -> Json:
+        raise NotImplementedError
+
+    def serve(self, source: IO[bytes], output: IO[bytes]) -> None:
+        """Answer what comes from `source` until it ends or KeyboardInterrupt is raised."""
+        self.output = output
+        with suppress(KeyboardInterrupt, ConnectionError):
+            while self.output and (line := source.readline(LONGEST_MESSAGE + 1)):
+                if len(line) > LONGEST_MESSAGE and not line.endswith(b"\n"):
+                    self.refuse(
+                        INVALID_REQUEST, f"A message is limited to {LONGEST_MESSAGE // MB} MB."
+                    )
+                    while line and not line.endswith(b"\n"):
+                        line = source.readline(MB)
+                elif line.strip():
+                    self.receive(line)
+        self.closing = True
+        self.wind_up()
+
+    def wind_up(self) -> None:
+        for request in list(self.subscriptions):
+            self.finish(request, {"_meta": {f"{META}subscriptionId": request.id}})
+            self.notify("notifications/cancelled", {"requestId": request.id})
+        for request in list(self.requests):
+            request.interrupt(cancel=False)
+        with self.lock:
+            self.lock.wait_for(lambda: not self.requests, CLOSING_SECONDS)
+            late = RpcError(INTERNAL, "The server shut down first; the call may have taken effect.")
+            for request in list(self.requests):
+                request.close({"error": late.body})
+            self.output = None
+
+    def send(self, message: Any) -> None:
+        line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        with self.lock:
+            try:
+                if message and self.output:
+                    self.output.write(line)
+                    self.output.flush()
+            except (OSError, ValueError):
+                self.output = None
+                if self.on_hang_up and not self.closing:
+                    self.on_hang_up()
+
+    def notify(self, method: str, params: Json) -> None:
+        self.send({"jsonrpc": "2.0", "method": method, **present(params=params)})
+
+    def refuse(self, code: int, message: str) -> None:
+        self.send({"jsonrpc": "2.0", "error": RpcError(code, message).body})
+
+    def receive(self, line: bytes) -> None:
+        try:
+            message = parse_json(line.decode("utf-8-sig"))
+        except ValueError as error:
+            return self.refuse(
+                PARSE_ERROR, f"A line is not JSON in UTF-8: {shorten(str(error), 200)}."
+            )
+        if not isinstance(message, list):
+            return self.accept(message, self.send)
+        if not message or self.legacy_revision != "2025-03-26":
+            return self.refuse(INVALID_REQUEST, "Only 2025-03-26 has batches, and none is empty.")
+        answers: list[Json | None] = []
+
+        def collect(answer: Json | None) -> None:
+            with self.lock:
+                answers.append(answer)
+                if len(answers) == len(message):
+                    self.send(list(filter(None, answers)))
+
+        for item in message:
+            self.accept(item, collect, in_batch=True)
+        return None
+
+    def accept(
+        self, message: Any, deliver: Callable[[Json | None], None], in_batch: bool = False
+    ) -> None:
+        """Act on one message. `deliver` is called exactly once, with None if there is no answer."""
+        method, given = dig(message, "method"), set(pick(message, dict))
+        if "method" in given and "id" not in given:
+            if method == "notifications/cancelled":
+                self.cancel(dig(message, "params", "requestId"))
+            return deliver(None)
+        if "method" not in given and given & {"result", "error"}:
+            return deliver(None)
+        named = {"id": message["id"]} if is_id(dig(message, "id")) else {}
+        sound = named and isinstance(method, str) and message.get("jsonrpc") == "2.0"
+        if not sound or (in_batch and method == "initialize"):
+            error = RpcError(INVALID_REQUEST, 'A request needs jsonrpc "2.0", an id and a method.')
+            return deliver({"jsonrpc": "2.0", **named, "error": error.body})
+        request = Request(self, message, deliver)
+        with self.lock:
+            self.requests.add(request)
+        return self.guarded(request, self.dispatch)
+
+    def cancel(self, request_id: Any) -> None:
+        for request in list(self.requests):
+            if is_id(request_id) and request.id == request_id:
+                self.subscriptions.discard(request)
+                request.close(None)
+                request.interrupt(cancel=True)
+
+    def guarded(self, request: Request, step: Callable[[Request], Json | None]) -> None:
+        """The one place where a failure becomes an answer."""
+        try:
+            if (answer := step(request)) is not None:
+                self.finish(request, answer)
+        except RpcError as error:
+            request.close({"error": error.body})
+        except (Error, OSError) as error:
+            if request.method == "tools/call":
+                self.finish(request, tool_result(shorten(explain(error), 5000), failed=True))
+            else:
+                request.close({"error": RpcError(INTERNAL, explain(error)).body})
+        except Exception as error:  # a bug must cost one request, not the server
+            log(f"{request.method} failed with {type(error).__name__}")
+            request.close(
+                {"error": RpcError(INTERNAL, f"ai-cli failed: {type(error).__name__}.").body}
+            )
+
+    def finish(self, request: Request, answer: Json) -> None:
+        if request.revision == MODERN:
+            meta = {**pick(answer, dict, "_meta"), f"{META}serverInfo": self.info}
+            answer = {**answer, "resultType": "complete", "_meta": meta}
+            if request.method in ("server/discover", "tools/list"):
+                answer.update(ttlMs=0, cacheScope="private")
+        request.close({"result": answer})
+
+    def revision_of(self, request: Request) -> str:
+        named = request.meta.get(f"{META}protocolVersion")
+        if named is None:
+            if self.legacy_revision or request.method == "ping":
+                return self.legacy_revision
+            raise RpcError(BAD_PARAMS, "Send initialize first, or name the revision in _meta.")
+        if named != MODERN and named not in LEGACY:
+            data = {"supported": [MODERN, *LEGACY], "requested": clip(named, 100, 1)}
+            raise RpcError(BAD_VERSION, f"The revision {quote(named)} is not supported.", data)
+        if not isinstance(request.meta.get(f"{META}clientCapabilities"), dict):
+            raise RpcError(BAD_PARAMS, f"_meta needs the object {META}clientCapabilities.")
+        return str(named)
+
+    def dispatch(self, request: Request) -> Json | None:
+        """Answer at once, or return None and leave the answer to a thread."""
+        import threading
+
+        if not isinstance(request.params, dict):
+            raise RpcError(BAD_PARAMS, "params must be an object.")
+        if request.method == "initialize":
+            asked = request.params.get("protocolVersion")
+            self.legacy_revision = asked if asked in LEGACY else LEGACY[0]
+            return {
+                "protocolVersion": self.legacy_revision,
+                "serverInfo": self.info,
+                **self.offer(),
+            }
+        request.revision = self.revision_of(request)
+        modern = request.revision == MODERN
+        if request.method == "ping" and not modern:
+            return {}
+        if request.method == "server/discover" and f"{META}protocolVersion" in request.meta:
+            request.revision = MODERN  # its result has no other form
+            return {"supportedVersions": [MODERN, *LEGACY], **self.offer()}
+        if request.method == "subscriptions/listen" and modern:
+            self.subscribe(request)
+        elif request.method in ("tools/list", "tools/call"):
+            threading.Thread(
+                target=self.guarded, args=(request, self.use_tools), daemon=True
+            ).start()
+        else:
+            raise RpcError(NO_METHOD, f"There is no method {quote(request.method)}.")
+        return None
+
+    def offer(self) -> Json:
+        tools = present(listChanged=self.announces_changes)
+        return {"capabilities": {"tools": tools}, "instructions": self.instructions()}
+
+    def use_tools(self, request: Request) -> Json:
+        name, arguments = request.params.get("name"), request.params.get("arguments")
+        if request.method == "tools/list":
+            if request.params.get("cursor") is not None:
+                raise RpcError(BAD_PARAMS, "The list has one page; send no cursor.")
+            return self.list_tools(request)
+        if not isinstance(name, str) or not isinstance(arguments, (dict, type(None))):
+            raise RpcError(BAD_PARAMS, "tools/call needs a name, and arguments as an object.")
+        return self.call_tool(request, name, arguments or {})
+
+    def wants_changes(self, request: Request) -> bool:
+        asked = dig(request.params, "notifications", "toolsListChanged") is True
+        return asked and self.announces_changes
+
+    def subscribe(self, request: Request) -> None:
+        honoured = present(toolsListChanged=self.wants_changes(request))
+        params = {"notifications": honoured, "_meta": {f"{META}subscriptionId": request.id}}
+        self.notify("notifications/subscriptions/acknowledged", params)
+        self.subscriptions.add(request)
+
+    def announce_tools_changed(self) -> None:
+        if self.legacy_revision:
+            self.notify("notifications/tools/list_changed", {})
+        for request in filter(self.wants_changes, list(self.subscriptions)):
+            meta = {f"{META}subscriptionId": request.id}
+            self.notify("notifications/tools/list_changed", {"_meta": meta})
+
+
+# === 13. Agent server ============================================================================
+
+REPLY_BYTES = 32_000
+TOOL_LIST_BYTES = 6000  # every conversation pays for it
+
+
+class ToolCall(Call):
+    room = REPLY_BYTES
+
+    def __init__(self, request: Request, own_runs: dict[int, str]) -> None:
+        super().__init__(own_runs)
+        self.request, self.reports = request, 0
+        # Clients give up after 60 s, or later if they hear progress. The pid must come first.
+        self.patience = 50 if request.token is None else 180
+        request.listen(self.interrupt)
+
+    def report(self, runs: list[Run]) -> None:
+        self.reports += 1
+        going = [str(run.pid) for run in runs if not run.ended]
+        message = f"Running: {', '.join(going[:20])}"
+        self.request.progress({"progress": self.reports, "message": message})
+
+
+class AgentServer(Server):
+    info = {"name": "ai_cli_mcp", "version": __version__}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own_runs: dict[int, str] = {}
+        self.tools = {operation.tool: operation for operation in OPERATIONS if operation.tool}
+        self.tools["worktree"] = self.tools.pop("worktree")  # after those of the npm tool
+
+    def instructions(self) -> str:
+        return (
+            "Hands work to other coding agents. Start one with run; wait returns its answer in "
+            "agentOutput.message. A failed run has error.kind; after quota, follow_up with "
+            "another vendor's model."
+        )
+
+    def list_tools(self, request: Request) -> Json:
+        tools = [describe_tool(operation) for operation in self.tools.values()]
+        names = [*BUILT_IN_ALIASES]
+        with suppress(Error):  # a broken config is reported by the tools that need it
+            config = Config()
+            names = [*config.aliases, *(name for name in config.agents if name not in AGENTS)]
+        model = tools[0]["inputSchema"]["properties"]["model"]
+        listed = " ".join([*catalogue(), "oc-PROVIDER/MODEL"])
+        model["description"] += f" Such as: {listed}. Aliases: "
+        spare = TOOL_LIST_BYTES - len(json.dumps(tools, separators=(",", ":"))) - 250  # envelope
+        aliases = " ".join(name for name in names if re.fullmatch(NAME_PATTERN, name))
+        model["description"] += shorten(aliases, spare)
+        return {"tools": tools}
+
+    def call_tool(self, request: Request, name: str, arguments: Json) -> Json:
+        if name not in self.tools:
+            hint = suggestion(name[:50], self.tools, "tools/list names them.")
+            raise RpcError(BAD_PARAMS, f"There is no tool {quote(name)}; {hint}")
+        if os.environ.get("MCP_CLAUDE_DEBUG") == "true":  # no values: a prompt may hold secrets
+            log(f"{name} called with {quote(list(arguments))}")
+        if (path := pick(arguments, str, "prompt_file")).startswith(("/dev/std", "/dev/fd/")):
+            raise UsageError(f"{path} is the server's own stream; give a file, or use prompt.")
+        reply = self.tools[name].perform(ToolCall(request, self.own_runs), arguments)
+        return tool_result(compact(reply).decode())
+
+
+def describe_tool(operation: Operation) -> Json:
+    params = operation.params_for("mcp")
+    schema = {"type": "object", "properties": {param.name: param.schema() for param in params}}
+    required = present(required=[param.name for param in params if param.required])
+    described = {"name": operation.tool, "description": operation.about}
+    return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
+
+
+# === 14. Qodalis settings ========================================================================
+
+MCP_PATH = "/api/qcli/mcp"
+SESSIONS_PATH = "/api/v1/qcli/sessions"
+PROXY_SETTINGS = {  # each is QCLI_NAME, or QODALIS_CLI_NAME
+    "URL": "The server's base URL. Required.",
+    "TOKEN": "An API token, or the server's static token.",
+    "USER": "A user name to sign in with, in place of a token.",
+    "PASSWORD": "That user's password.",
+    "READ_ONLY": "true offers only the tools that are marked read-only.",
+    "TOOLS": "Offer only these tools, separated by commas. A final * matches a prefix.",
+    "EXCLUDE": "Never offer these tools.",
+    "CONNECTION_TIMEOUT": "Milliseconds to connect; default 8000.",
+    "REQUEST_TIMEOUT": "Milliseconds for one request; default 60000.",
+    "TRUST_CERT": "true turns off the check of the server's certificate.",
+    "ENV_FILE": "A file of KEY=value lines, as with --env-file.",
+}
+SETTING_PREFIXES = ("QCLI_", "QODALIS_CLI_")
+
+
+def parse_env_file(text: str) -> dict[str, str]:
+    escapes = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"'}
+    values = {}
+    for line in text.split("\n"):
+        if not (match := re.match(r"\s*(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=(.*)", line)):
+            continue
+        key, value = match[1], match[2].strip()
+        if quoted := re.match(r'"((?:[^"\\]+|\\.?)*)', value):
+            values[key] = re.sub(r'\\([ntr\\"])', lambda m: escapes[m[1]], quoted[1])
+        elif value.startswith("'"):
+            values[key] = value[1:].partition("'")[0]
+        else:
+            values[key] = re.split(r"\s#", match[2], maxsplit=1)[0].strip()
+    return values
+
+
+def with_env_file(env: Mapping[str, str], path: str | None) -> dict[str, str]:
+    """Add an env file's values. The environment wins, under either of a setting's names."""
+    path = path or next(
+        (v for p in SETTING_PREFIXES if (v := env.get(f"{p}ENV_FILE", "").strip())), ""
+    )
+    values = parse_env_file(read_text(os.path.expanduser(path), "env file", MB)) if path else {}
+    for name in PROXY_SETTINGS:
+        if any(prefix + name in env for prefix in SETTING_PREFIXES):
+            for prefix in SETTING_PREFIXES:
+                values.pop(prefix + name, None)
+    return {**values, **env}
+
+
+def normalize_url(given: str, variable: str) -> str:
+    from urllib.parse import quote as percent_encode
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(given)
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:-]+", host):
+            raise ValueError(given)
+        if "@" in parts.path + parts.query + parts.fragment and port:
+            raise ValueError(given)  # a password with a / in it, read as a port and a path
+        path = percent_encode(parts.path, safe="/%!$&'()*+,;=:@[]")
+    except ValueError:
+        shown = quote(re.sub(r"(?s)[?#].*", "", re.sub(r"(?s)^(\w+://)?.*@", r"\1...@", given)))
+        raise Error(f"{variable} is {shown}; write it like https://host:8047.") from None
+    segments: list[str] = []
+    for segment in path.split("/")[1:]:
+        dots = segment.lower().replace("%2e", ".")
+        segments = segments[:-1] if dots == ".." else segments + [segment] * (dots != ".")
+    path = re.sub(f"(?i){MCP_PATH}$", "", "".join(f"/{s}" for s in segments).rstrip("/"))
+    suffix = "" if port in (None, 443 if parts.scheme == "https" else 80) else f":{port}"
+    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{suffix}{path.rstrip('/')}"
+
+
+def matches_pattern(name: str, patterns: Sequence[str]) -> bool:
+    return any(name.startswith(p[:-1]) if p.endswith("*") else name == p for p in patterns)
+
+
+class ProxyConfig:
+    """The proxy's settings, checked. Time limits are in milliseconds."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.env = env
+        variable, url = self.setting("URL")
+        if not url:
+            raise Error("QCLI_URL (or QODALIS_CLI_URL) is not set; give the server's base URL.")
+        self.url = normalize_url(url, variable)
+        self.token, self.user = self.setting("TOKEN")[1], self.setting("USER")[1]
+        self.password = self.setting("PASSWORD")[1]
+        self.check_credentials()
+        self.auth = "token" if self.token else "password" if self.user else "none"
+        self.read_only, self.trust_cert = self.boolean("READ_ONLY"), self.boolean("TRUST_CERT")
+        self.tools, self.exclude = self.patterns("TOOLS"), self.patterns("EXCLUDE")
+        self.connection_timeout = self.milliseconds("CONNECTION_TIMEOUT", 8000)
+        self.request_timeout = self.milliseconds("REQUEST_TIMEOUT", 60_000)
+
+    def setting(self, name: str) -> tuple[str, str]:
+        """The variable that gives a setting, and its value."""
+        for variable in (prefix + name for prefix in SETTING_PREFIXES):
+            if value := self.env.get(variable, "").strip():
+                if re.fullmatch(r"\$?\{env:\w+\}|\$\{\w+(:.*)?\}|[$%](QCLI|QODALIS)_\w+%?", value):
+                    raise Error(
+                        f"{variable} holds a placeholder that the client did not expand; "
+                        "set that variable where the client starts, or use --env-file."
+                    )
+                return variable, self.env[variable] if name == "PASSWORD" else value
+        return f"QCLI_{name}", ""
+
+    def check_credentials(self) -> None:
+        if self.token and (self.user or self.password):
+            raise Error(
+                "QCLI_TOKEN is set beside QCLI_USER or QCLI_PASSWORD; use one way to sign in."
+            )
+        if bool(self.user) != bool(self.password):
+            raise Error(
+                "Only one of QCLI_USER and QCLI_PASSWORD is set; set both, or use QCLI_TOKEN."
+            )
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise Error("QCLI_TOKEN has a line break or another odd character; copy it again.")
+
+    def boolean(self, name: str) -> bool:
+        variable, value = self.setting(name)
+        if value.lower() not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+            raise Error(f"{variable} is {quote(value)}; set it to true or false.")
+        return value.lower() in ("1", "true", "yes", "on")
+
+    def patterns(self, name: str) -> list[str]:
+        return [entry.strip() for entry in self.setting(name)[1].split(",") if entry.strip()]
+
+    def milliseconds(self, name: str, default: int) -> int:
+        variable, value = self.setting(name)
+        with suppress(ValueError):
+            number = (
+                int(value, 0) if value[1:2] in tuple("xXoObB") else finite(value or str(default))
+            )
+            if number >= 1 and number == int(number) and "_" not in value and value.isascii():
+                return min(int(number), 2**31 - 1)  # the most that every socket layer takes
+        raise Error(
+            f"{variable} is {quote(value)}; set it to whole milliseconds, such as {default}."
+        )
+
+    def hidden_by(self, tool: Json) -> str:
+        """The settings that keep a tool from being listed or called, if any do."""
+        if self.read_only and dig(tool, "annotations", "readOnlyHint") is not True:
+            return "QCLI_READ_ONLY"
+        allowed = not self.tools or matches_pattern(tool["name"], self.tools)
+        if not allowed or matches_pattern(tool["name"], self.exclude):
+            return "QCLI_TOOLS and QCLI_EXCLUDE"
+        return ""
+
+    def describe(self) -> str:
+        """One line for the log, with no secret in it."""
+        filters = present(read_only=self.read_only, tools=self.tools, exclude=self.exclude)
+        return f"{self.url} {compact(present(auth=self.auth, user=self.user) | filters).decode()}"
+
+    def warnings(self) -> Iterator[str]:
+        if self.trust_cert:
+            yield "QCLI_TRUST_CERT is on, so the server's certificate is not checked."
+        for name, patterns in (("QCLI_TOOLS", self.tools), ("QCLI_EXCLUDE", self.exclude)):
+            for pattern in patterns:
+                if pattern != pattern.lower() or "*" in pattern[:-1]:
+                    yield (
+                        f"{quote(pattern)} in {name} will match nothing: tool names are lower "
+                        "case, and only a final * is a wildcard."
+                    )
+
+
+def load_proxy_config(
+    env: Mapping[str, str] | None = None, env_file: str | None = None
+) -> ProxyConfig:
+    """Read the QCLI_ settings from `env`, by default the process's own. Raises Error."""
+    return ProxyConfig(with_env_file(os.environ if env is None else env, env_file))
+
+
+# === 15. Qodalis client ==========================================================================
+
+TOOLS_TTL_SECONDS = 60
+MOST_PAGES = 1000
+MOST_REJECTIONS = 3  # of one password, over all starts; the server locks the account at 5
+UNKNOWN_OUTCOME = "The call may have run and was not sent again; check before you repeat it."
+
+
+class RemoteError(Error):
+    """`kind` is auth, forbidden, not-enabled, http, unreachable, certificate, timeout, login,
+    unknown-outcome or cancelled."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Dropped(RemoteError):
+    """The connection failed. If the request was not `sent` whole, the server cannot have run it."""
+
+    def __init__(self, url: str, reason: str, sent: bool) -> None:
+        remedy = "check QCLI_URL, that the server is up, and the VPN."
+        super().__init__("unreachable", f"Cannot reach {url} ({reason}); {remedy}")
+        self.reason, self.sent = reason, sent
+
+
+class Refused(Exception):
+    """An HTTP status that is not a success, with the token and session that it answers."""
+
+    def __init__(self, status: int, detail: str, session: Json) -> None:
+        self.status, self.detail, self.session = status, detail, session
+
+
+class TimedReader(io.RawIOBase):
+    """Stands in for a socket while a reply is read, so that all reads share one deadline."""
+
+    def __init__(self, connection: socket.socket, deadline: float) -> None:
+        self.connection, self.deadline = connection, deadline
+        self.raw = connection.makefile("rb", buffering=0)
+
+    def makefile(self, mode: str) -> IO[bytes]:
+        return io.BufferedReader(self, 65536)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        self.connection.settimeout(left)
+        return self.raw.readinto(buffer)
+
+    def close(self) -> None:
+        self.raw.close()
+        super().close()
+
+
+class Pool:
+    """A urllib opener that keeps connections alive, and has no handler for redirects."""
+
+    def __init__(self, config: ProxyConfig) -> None:
+        import threading
+        import urllib.request
+
+        class KeptAlive(urllib.request.BaseHandler):
+            def http_open(self, request: Any) -> Any:
+                return request.exchange.open(request)
+
+            https_open = http_open
+
+        self.config, self.lock = config, threading.Lock()
+        self.idle: list[tuple[http.client.HTTPConnection, float]] = []
+        self.tls: ssl.SSLContext | None = None
+        self.host = config.url.split("/")[2]
+        self.opener = urllib.request.OpenerDirector()
+        self.opener.add_handler(KeptAlive())
+        # Only TLS goes through a proxy, which could read the token in a plain request.
+        local = re.fullmatch(r"((.+\.)?localhost\.?|127(\.\d+){3}|\[::1\])(:\d+)?", self.host)
+        if config.url.startswith("https") and not local:
+            proxies = present(https=urllib.request.getproxies().get("https"))
+            self.opener.add_handler(urllib.request.ProxyHandler(proxies))
+
+    def take(self, newer_than: float) -> http.client.HTTPConnection | None:
+        import select
+
+        with self.lock:
+            while self.idle:
+                connection, since = self.idle.pop()
+                with suppress(OSError, ValueError):  # one that the server has closed is readable
+                    if since > newer_than and not select.select([connection.sock], [], [], 0)[0]:
+                        return connection
+                connection.close()
+        return None
+
+    def give_back(self, connection: http.client.HTTPConnection) -> None:
+        with self.lock:
+            self.idle.append((connection, time.monotonic()))
+            if len(self.idle) > 16:
+                self.idle.pop(0)[0].close()
+
+    def empty(self) -> None:
+        self.take(newer_than=FOREVER)
+
+    def new(self, request: urllib.request.Request, seconds: float) -> http.client.HTTPConnection:
+        import http.client
+        import ssl
+
+        if request.type == "http":
+            return http.client.HTTPConnection(request.host, timeout=seconds)
+        with self.lock:
+            if not self.tls:  # loading the system's certificates takes longer than all of start-up
+                self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                self.tls.check_hostname = not self.config.trust_cert
+                if self.config.trust_cert:
+                    self.tls.verify_mode = ssl.CERT_NONE
+                else:
+                    self.tls.load_default_certs()
+        connection = http.client.HTTPSConnection(request.host, timeout=seconds, context=self.tls)
+        if request.host != self.host:
+            login = request.get_header("Proxy-authorization")
+            connection.set_tunnel(self.host, headers=present(**{"Proxy-Authorization": login}))
+        return connection
+
+
+class Exchange:
+    """One HTTP request and its reply, within one deadline. Another thread may abort it."""
+
+    def __init__(self, pool: Pool, setting: str, limit: int, repeatable: bool = True) -> None:
+        self.pool, self.url = pool, pool.config.url
+        self.setting, self.limit, self.repeatable = setting, limit, repeatable
+        self.deadline = time.monotonic() + limit / 1000
+        self.connection: http.client.HTTPConnection | None = None
+        self.response: http.client.HTTPResponse | None = None
+        self.socket: socket.socket | None = None
+        self.sent = self.aborted = False
+
+    def __enter__(self) -> Exchange:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        import http.client
+
+        self.release()
+        if self.aborted and error:
+            raise RemoteError("cancelled", "The call was cancelled.") from None
+        if isinstance(error, (OSError, http.client.HTTPException)):
+            raise self.classify(error) from None
+
+    def classify(self, error: Exception) -> RemoteError:
+        import errno
+        import http.client
+        import ssl
+
+        if isinstance(error, ssl.SSLCertVerificationError):
+            remedy = (
+                "set SSL_CERT_FILE to its CA's file, or QCLI_TRUST_CERT=true to skip the check."
+            )
+            problem = f"The certificate of {self.url} is not trusted ({error.verify_message})"
+            return RemoteError("certificate", f"{problem}; {remedy}")
+        if isinstance(error, TimeoutError) and not self.socket:
+            limit = self.pool.config.connection_timeout
+            reason = f"no connection within {min(limit, self.limit)} ms, "
+            reason += "QCLI_CONNECTION_TIMEOUT" if limit <= self.limit else self.setting
+            return RemoteError("unreachable", str(Dropped(self.url, reason, False)))
+        if isinstance(error, TimeoutError):
+            message = f"{self.url} did not answer within {self.limit} ms; raise {self.setting}"
+            doubt = "" if self.repeatable else f" {UNKNOWN_OUTCOME}"
+            return RemoteError("timeout", f"{message} if it needs longer.{doubt}")
+        garbled = isinstance(error, http.client.HTTPException) and not isinstance(error, OSError)
+        if (garbled and not isinstance(error, http.client.IncompleteRead)) or (
+            isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER"
+        ):
+            remedy = "check the port, and http or https, in QCLI_URL."
+            return RemoteError("http", f"{self.url} did not answer in its protocol; {remedy}")
+        code = errno.errorcode.get(getattr(error, "errno", 0) or 0)
+        plain = code and not isinstance(error, ssl.SSLError)
+        return Dropped(self.url, code if code and plain else one_line(str(error), 200), self.sent)
+
+    def request(self, method: str, url: str, headers: Json, body: bytes | None) -> int:
+        """Send a request, following redirects that keep its body and stay on the server."""
+        import urllib.parse
+        import urllib.request
+
+        for _ in range(5):
+            request: Any = urllib.request.Request(url, body, headers, method=method)
+            request.exchange = self
+            response: http.client.HTTPResponse = self.pool.opener.open(request)
+            if not 300 <= response.status < 400:
+                return response.status
+            self.release()
+            with suppress(ValueError):
+                target = urllib.parse.urljoin(url, response.getheader("Location", ""))
+                home = "/".join(self.url.split("/")[:3]) + "/"
+                if response.status in (307, 308) and re.fullmatch(
+                    re.escape(home) + "[!-~]*", target
+                ):
+                    url = target
+                    continue
+            break
+        raise RemoteError(
+            "http",
+            f"{self.url} answered {response.status}, a redirect that is not safe to follow; "
+            "set QCLI_URL to the server's final address.",
+        )
+
+    def open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        import http.client
+
+        # A server may close an idle connection just as we send, which leaves a write in doubt.
+        now, self.sent = time.monotonic(), False
+        self.connection = connection = self.pool.take(now - (30 if self.repeatable else 0.8))
+        if not connection:
+            seconds = min(self.pool.config.connection_timeout / 1000, self.deadline - now)
+            self.connection = connection = self.pool.new(request, max(seconds, 0.001))
+            connection.connect()
+        self.socket = sock = connection.sock
+        if self.aborted:
+            raise ConnectionAbortedError
+        sock.settimeout(max(self.deadline - time.monotonic(), 0.001))
+        headers = {k: v for k, v in request.header_items() if k != "Proxy-authorization"}
+        with suppress(ConnectionError):  # a server that refuses early may still have said why
+            connection.request(request.get_method(), request.selector, request.data, headers)
+            self.sent = True
+        reader: Any = TimedReader(sock, self.deadline)
+        factory: Any = lambda _, **named: http.client.HTTPResponse(reader, **named)  # noqa: E731
+        connection.response_class = factory
+        self.response = connection.getresponse()
+        del connection.response_class
+        return self.response
+
+    def header(self, name: str) -> str:
+        return self.response.getheader(name, "") if self.response else ""
+
+    def chunks(self) -> Iterator[bytes]:
+        assert self.response
+        total = 0
+        while chunk := self.response.read1(MB):
+            if (total := total + len(chunk)) > LONGEST_MESSAGE:
+                limit = f"{LONGEST_MESSAGE // MB} MB"
+                raise RemoteError("http", f"A reply from {self.url} is over {limit}; ask for less.")
+            yield chunk
+        if self.response.length:
+            raise ConnectionError("the reply was cut short")
+        self.response.read()  # marks it as finished, so that the connection can be used again
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks())
+
+    def abort(self) -> None:
+        import socket
+
+        with self.pool.lock, suppress(OSError):  # closing would block behind the reader
+            self.aborted = True
+            if self.socket and self.connection:
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def release(self) -> None:
+        with self.pool.lock:
+            connection, response = self.connection, self.response
+            self.connection = self.response = None
+        finished = response and response.isclosed() and self.sent and not self.aborted
+        if response:
+            response.close()
+        if connection and finished and connection.sock:
+            self.pool.give_back(connection)
+        elif connection:
+            connection.close()
+
+
+def sse_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    pending: list[bytes] = []
+    after_return = False
+    for chunk in chunks:
+        rest = chunk.removeprefix(b"\n") if after_return else chunk
+        after_return = chunk.endswith(b"\r")
+        for piece in rest.splitlines(keepends=True):
+            pending.append(piece)
+            if piece.endswith((b"\n", b"\r")):
+                yield b"".join(pending).rstrip(b"\r\n")
+                pending = []
+
+
+def sse_events(chunks: Iterable[bytes], resume: dict[bytes, bytes]) -> Iterator[bytes]:
+    """Yield each event's data, keeping the last `id` and `retry` in `resume`."""
+    data: list[bytes] = []
+    fields = {}
+    for line in sse_lines(chunks):
+        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        if name == b"data":
+            data.append(value.removeprefix(b" "))
+        elif name in (b"id", b"retry"):
+            fields[name] = value.removeprefix(b" ")
+        elif not line:
+            resume.update(fields)
+            if any(data):
+                yield b"\n".join(data)
+            data = []
+
+
+class SharedAttempt:
+    """Callers that arrive while an attempt is under way get its outcome, and make no other."""
+
+    def __init__(self) -> None:
+        import threading
+
+        self.lock = threading.Lock()
+        self.last: tuple[Any, Exception | None] = (None, None)
+
+    def __call__(self, attempt: Callable[[], T]) -> T:
+        before = self.last
+        with self.lock:
+            if self.last is before:
+                try:
+                    self.last = (attempt(), None)
+                except Exception as error:
+                    self.last = (None, error)
+            value: T = self.last[0]
+            if self.last[1]:
+                raise self.last[1]
+            return value
+
+
+class Rejections:
+    """Counts a wrong password's tries across starts, since the server never forgets them."""
+
+    def __init__(self, config: ProxyConfig) -> None:
+        self.config, self.account = config, f"{config.user}@{config.url}"
+        self.path = state_path("rejections", file_key(self.account))
+
+    def fingerprint(self) -> bytes:
+        import hashlib
+
+        secret, salt = compact(self.config.password), compact(self.account)
+        return hashlib.pbkdf2_hmac("sha256", secret, salt, 200_000)[:4].hex().encode()
+
+    def count(self) -> int:
+        noted = read_bytes(self.path).split()
+        return noted.count(self.fingerprint()) if noted else 0
+
+    def add(self) -> None:
+        with suppress(OSError):
+            make_folder(os.path.dirname(self.path))
+            append_file(self.path, self.fingerprint() + b"\n")
+
+    def clear(self) -> None:
+        remove_file(self.path)
+
+
+class RemoteServer:
+    """A Qodalis server's tools. It connects on first use, and threads may share it.
+
+    Its methods raise RemoteError, or RpcError for a JSON-RPC error from the server.
+    """
+
+    def __init__(self, config: ProxyConfig, log: Callable[[str], None] = log) -> None:
+        import itertools
+
+        self.config, self.log = config, log
+        self.token = config.token
+        self.secrets = {config.token, config.password, config.password.strip()}
+        self.session: Json | None = None  # token, id and revision
+        self.instructions = ""
+        self.tools: list[Json] | None = None
+        self.tools_expire = 0.0
+        self.on_tools_changed: Callable[[list[Json], list[Json] | None], None] | None = None
+        self.sign_in_refusal: tuple[RemoteError, float] | None = None  # and until when it holds
+        self.ids = itertools.count(1)
+        self.connecting, self.listing = SharedAttempt(), SharedAttempt()
+        self.pool: Pool | None = None
+
+    def list_tools(self, refresh: bool = False) -> list[dict[str, Any]]:
+        if refresh or self.tools is None or time.monotonic() > self.tools_expire:
+            return self.listing(self.fetch_tools)
+        return self.tools
+
+    def find_tool(self, name: str, refresh: bool = False) -> dict[str, Any] | None:
+        known = any(tool["name"] == name for tool in self.tools or [])
+        return next((t for t in self.list_tools(refresh or not known) if t["name"] == name), None)
+
+    def call_tool(
+        self, name: str, arguments: dict[str, Any] | None = None, request: Request | None = None
+    ) -> dict[str, Any]:
+        """Call a tool. `request` is a client's, whose progress and cancellation are passed on."""
+        hints = dig(next((t for t in self.tools or [] if t["name"] == name), None), "annotations")
+        repeatable = dig(hints, "readOnlyHint") is True or dig(hints, "idempotentHint") is True
+        meta = {k: v for k, v in request.meta.items() if not k.startswith(META)} if request else {}
+        params = {"name": name, "arguments": arguments or {}, **present(_meta=meta)}
+        try:
+            result = self.ask("tools/call", params, repeatable, request)
+        except RpcError as error:
+            if re.search(r"(?i)unknown tool|tool .*not found", str(error)):
+                self.tools_expire = 0
+            raise
+        return dict(self.redact(result)) if result.get("isError") else result
+
+    def close(self) -> None:
+        """End the session and sign out, taking 2 s at most."""
+        import threading
+
+        farewell = threading.Thread(target=self.say_goodbye, daemon=True)
+        farewell.start()
+        farewell.join(2)
+
+    def say_goodbye(self) -> None:
+        session, self.session = self.session or {}, None
+        signed_in = {"token": self.token} if self.config.user and self.token else {}
+        self.token = self.config.token
+        ends = [(MCP_PATH, session)] if session.get("id") else []
+        for path, credentials in ends + [(f"{SESSIONS_PATH}/current", signed_in)] * bool(signed_in):
+            with suppress(RemoteError, Refused), self.exchange(limit=2000) as exchange:
+                self.send(exchange, "DELETE", path, credentials)
+        if self.pool:
+            self.pool.empty()
+
+    def redact(self, value: Any) -> Any:
+        """Hide our secrets in what the server says of a failure, in case it quotes them."""
+        if isinstance(value, dict):
+            return {key: self.redact(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.redact(item) for item in value]
+        for secret in sorted(filter(None, set(self.secrets)), key=len, reverse=True):
+            for form in (secret, json.dumps(secret)[1:-1]) if isinstance(value, str) else ():
+                value = value.replace(form, "[hidden]")
+        return value
+
+    def exchange(self, limit: int = 0, setting: str = "", repeatable: bool = True) -> Exchange:
+        pool = self.pool = self.pool or Pool(self.config)
+        setting, limit = setting or "QCLI_REQUEST_TIMEOUT", limit or self.config.request_timeout
+        return Exchange(pool, setting, limit, repeatable)
+
+    def send(
+        self, exchange: Exchange, method: str, path: str, session: Json, body: bytes | None = None
+    ) -> None:
+        headers = {
+            "Accept": "application/json, text/event-stream",
+            "User-Agent": f"ai-cli/{__version__}",
+            "Content-Type": body and "application/json",
+            "Authorization": session.get("token") and f"Bearer {session['token']}",
+            "Mcp-Session-Id": session.get("id"),
+            "MCP-Protocol-Version": session.get("revision"),
+            "Last-Event-ID": session.get("last_event"),
+        }
+        status = exchange.request(method, self.config.url + path, present(**headers), body)
+        if status >= 400:
+            said: Json = {}
+            with suppress(OSError):
+                said = parse_object(exchange.read())
+            details = [pick(said, str, key) for key in ("error", "detail", "message")]
+            detail = next(filter(None, details), pick(said, str, "error", "message"))
+            raise Refused(status, one_line(self.redact(detail), 300), session)
+
+    def fetch_tools(self) -> list[Json]:
+        tools: list[Json] = []
+        cursors: list[str] = []
+        while len(cursors) < MOST_PAGES:
+            page = self.ask("tools/list", {"cursor": cursors[-1]} if cursors else {})
+            tools += [tool for tool in pick(page, list, "tools") if pick(tool, str, "name")]
+            if not isinstance(cursor := page.get("nextCursor"), str) or cursor in cursors:
+                break
+            cursors.append(cursor)
+        tools = list({tool["name"]: tool for tool in tools}.values())  # a looping list repeats
+        old, self.tools = self.tools, tools
+        self.tools_expire = time.monotonic() + TOOLS_TTL_SECONDS
+        if old is not None and self.on_tools_changed:
+            self.on_tools_changed(old, tools)
+        return tools
+
+    def ask(
+        self, method: str, params: Json, repeatable: bool = True, request: Request | None = None
+    ) -> Json:
+        """Make a request, mending each of three things at most once: the connection, the sign-in
+        and the session. It is sent again only if it cannot have run, or may safely run twice."""
+        mended = set()
+        while True:
+            try:
+                session = self.session or self.connecting(self.connect)
+                return self.rpc(session, method, params, repeatable, request)
+            except Dropped as error:
+                self.session, fault = None, "connection"
+                if self.pool:
+                    self.pool.empty()
+                if fault in mended:
+                    raise
+                self.log(f"retrying after {error.reason}")
+            except Refused as error:
+                expired = error.status == 404 and error.session.get("id")
+                fault = "sign-in" if error.status == 401 and self.config.user else ""
+                fault = "session" if expired else fault
+                if not fault or fault in mended:
+                    raise self.explain_refusal(error) from None
+                self.forget(error.session, with_token=fault == "sign-in")
+            mended.add(fault)
+
+    def forget(self, session: Json, with_token: bool) -> None:
+        """Drop what has expired, unless another thread has already replaced it."""
+        with self.connecting.lock:
+            if with_token and self.token == session.get("token"):
+                self.token, self.session = "", None
+            elif self.session is session:
+                self.session = None
+
+    def connect(self) -> Json:
+        if self.session:
+            return self.session
+        if self.config.user and not self.token:
+            self.token = self.sign_in()
+        session: Json = {"token": self.token}
+        client = {"name": "ai-cli", "version": __version__}
+        params = {"protocolVersion": LEGACY[0], "capabilities": {}, "clientInfo": client}
+        opened = self.rpc(session, "initialize", params)
+        if (revision := opened.get("protocolVersion")) not in LEGACY:
+            problem = f"{self.config.url} speaks MCP {quote(self.redact(revision))}"
+            raise RemoteError("http", f"{problem}, which this proxy does not; update ai_cli.py.")
+        session["revision"] = revision
+        self.tell(session, {"method": "notifications/initialized"})
+        self.instructions, self.session = pick(opened, str, "instructions"), session
+        self.log(f"connected to {self.config.url}")
+        return session
+
+    def sign_in(self) -> str:
+        config, rejections = self.config, Rejections(self.config)
+        if self.sign_in_refusal and time.monotonic() < self.sign_in_refusal[1]:
+            raise self.sign_in_refusal[0]
+        if rejections.count() >= MOST_REJECTIONS:
+            raise RemoteError(
+                "login",
+                f"{config.url} has rejected this password for {quote(config.user)} "
+                f"{MOST_REJECTIONS} times, and more would lock the account; fix QCLI_USER and "
+                "QCLI_PASSWORD, or try it once more with `ai-cli proxy --check`.",
+            )
+        login = json.dumps({"username": config.user, "password": config.password}).encode()
+        try:
+            with self.exchange() as exchange:
+                self.send(exchange, "POST", SESSIONS_PATH, {}, login)
+                token = pick(parse_object(exchange.read()), str, "token")
+        except Refused as refusal:
+            error = self.explain_sign_in(refusal)
+            if refusal.status in (400, 401, 403, 429):
+                pause = 60 if refusal.status == 429 else FOREVER
+                self.sign_in_refusal = (error, time.monotonic() + pause)
+            if refusal.status == 401:
+                rejections.add()
+            raise error from None
+        if not re.fullmatch(r"[!-~]+", token):
+            problem = f"{config.url} sent no session token at sign-in"
+            raise RemoteError("login", f"{problem}; check QCLI_URL, or use QCLI_TOKEN.")
+        rejections.clear()
+        self.secrets.add(token)
+        self.log(f"signed in as {config.user}")
+        return token
+
+    def explain_sign_in(self, refusal: Refused) -> RemoteError:
+        url, user, status = self.config.url, quote(self.config.user), refusal.status
+        if status in (400, 401, 403):
+            problem = f"{url} rejected the sign-in of {user} ({status} {refusal.detail[:200]})"
+            return RemoteError("login", f"{problem}; fix QCLI_USER and QCLI_PASSWORD, and restart.")
+        if status == 404:
+            problem = f"{url} has no {SESSIONS_PATH} (404), so its users plugin is absent"
+            return RemoteError("login", f"{problem}; use QCLI_TOKEN instead.")
+        if status == 429:
+            problem = f"{url} has had too many sign-ins for {user} (429)"
+            return RemoteError("login", f"{problem}; wait a few minutes and try again.")
+        return self.explain_refusal(refusal)
+
+    def explain_refusal(self, refusal: Refused) -> RemoteError:
+        url, status = self.config.url, refusal.status
+        said = f"{url} answered {status}" + (f" ({refusal.detail})" if refusal.detail else "")
+        if status == 401:
+            remedy = {
+                "token": "QCLI_TOKEN may be mistyped, expired or revoked, so make a new one with "
+                "`token create`",
+                "password": "signing in again did not help, so the account may be disabled",
+                "none": "set QCLI_TOKEN, or QCLI_USER with QCLI_PASSWORD",
+            }
+            return RemoteError("auth", f"{said}; {remedy[self.config.auth]}.")
+        if status == 403:
+            remedy_403 = "check for the commands:execute permission, and the server's origin check"
+            return RemoteError("forbidden", f"{said}; {remedy_403}.")
+        if status in (404, 405):
+            problem = f"{said}, so there is no MCP at {url}{MCP_PATH}"
+            return RemoteError("not-enabled", f"{problem}; turn on the server's `mcp` option.")
+        return RemoteError("http", f"{said}; see the server's log.")
+
+    def tell(self, session: Json, message: Json) -> None:
+        """Send a message that has no answer."""
+        with self.exchange() as exchange:
+            self.send(exchange, "POST", MCP_PATH, session, compact({"jsonrpc": "2.0", **message}))
+            exchange.read()
+
+    def rpc(
+        self,
+        session: Json,
+        method: str,
+        params: Json,
+        repeatable: bool = True,
+        request: Request | None = None,
+    ) -> Json:
+        number = next(self.ids)
+        body = compact({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+        if len(body) > 65536:  # a 401 for a large body arrives as a reset, which tells nothing
+            with suppress(RpcError):
+                self.rpc(session, "ping", {})
+        opening = (self.config.connection_timeout, "QCLI_CONNECTION_TIMEOUT")
+        exchange = self.exchange(*(opening if method == "initialize" else (0, "")), repeatable)
+        try:
+            if request:
+                request.listen(lambda cancel: exchange.abort() if cancel else None)
+            with exchange:
+                self.send(exchange, "POST", MCP_PATH, session, body)
+                if method == "initialize" and re.fullmatch(
+                    r"[!-~]+", exchange.header("Mcp-Session-Id")
+                ):
+                    session["id"] = exchange.header("Mcp-Session-Id")
+                reply = self.await_reply(exchange, session, number, request)
+        except Dropped as error:
+            if error.sent and not repeatable:
+                problem = f"The connection to {self.config.url} broke mid-call ({error.reason})"
+                raise RemoteError("unknown-outcome", f"{problem}. {UNKNOWN_OUTCOME}") from None
+            raise
+        finally:
+            if exchange.aborted:
+                with suppress(RemoteError, Refused):
+                    cancelled = {
+                        "method": "notifications/cancelled",
+                        "params": {"requestId": number},
+                    }
+                    self.tell(session, cancelled)
+        return self.unwrap(reply, repeatable)
+
+    def unwrap(self, reply: Json, repeatable: bool) -> Json:
+        if isinstance(reply.get("result"), dict):
+            return pick(reply, dict, "result")
+        if error := self.redact(clip(pick(reply, dict, "error"))):
+            code = pick(error, int, "code") or INTERNAL
+            raise RpcError(code, pick(error, str, "message"), error.get("data"))
+        doubt = "" if repeatable else f" {UNKNOWN_OUTCOME}"
+        raise RemoteError("http", f"{self.config.url} sent no MCP answer; check QCLI_URL.{doubt}")
+
+    def await_reply(
+        self, exchange: Exchange, session: Json, number: int, request: Request | None
+    ) -> Json:
+        for data in self.payloads(exchange, session):
+            try:
+                parsed = parse_json(data.decode("utf-8-sig", "replace"))
+            except ValueError:
+                continue
+            for message in parsed if isinstance(parsed, list) else [parsed]:
+                if pick(message, str, "method"):
+                    self.heed(message, session, request)
+                elif isinstance(message, dict) and message.get("id") in (number, None):
+                    return message
+        return {}
+
+    def payloads(self, exchange: Exchange, session: Json) -> Iterator[bytes]:
+        """The body of a JSON reply, or the events of a stream, resumed if it breaks off."""
+        import http.client
+
+        if not exchange.header("Content-Type").lower().startswith("text/event-stream"):
+            yield exchange.read()
+            return
+        resume: dict[bytes, bytes] = {}
+        while True:
+            with suppress(ConnectionError, http.client.IncompleteRead):
+                yield from sse_events(exchange.chunks(), resume)
+            last, retry = resume.get(b"id", b""), resume.get(b"retry", b"")
+            if exchange.aborted or not re.fullmatch(rb"[ -~]+", last):
+                raise ConnectionError("the stream ended with no answer")
+            exchange.release()
+            pause = max(int(retry), 10) / 1000 if re.fullmatch(rb"\d{1,9}", retry) else 1
+            if time.monotonic() + pause > exchange.deadline:
+                raise TimeoutError
+            time.sleep(pause)
+            try:
+                self.send(exchange, "GET", MCP_PATH, {**session, "last_event": last.decode()})
+            except Refused as refusal:  # to be mended by asking again only if that is safe
+                raise ConnectionError(f"resuming the stream got {refusal.status}") from None
+            finally:
+                exchange.sent = True  # the call was, whatever became of this request
+
+    def heed(self, message: Json, session: Json, request: Request | None) -> None:
+        """Act on what the server sends ahead of its answer."""
+        if "id" in message:
+            refusal = {"error": RpcError(NO_METHOD, "The proxy has no such method.").body}
+            answer = {"result": {}} if message["method"] == "ping" else refusal
+            with suppress(RemoteError, Refused):
+                self.tell(session, {"id": message["id"], **answer})
+        elif message["method"] == "notifications/progress" and request:
+            request.progress(pick(message, dict, "params"))
+        elif message["method"] == "notifications/tools/list_changed" and self.tools is not None:
+            self.tools_expire = 0
+            if self.on_tools_changed:
+                self.on_tools_changed(self.tools, None)
+
+
+# === 16. Qodalis proxy ===========================================================================
+
+
+class ProxyServer(Server):
+    """Offers a Qodalis server's tools, less those that the settings hide. Start it with `serve`."""
+
+    info = {"name": "mcp-cli", "version": __version__, "websiteUrl": "https://cli.qodalis.com"}
+    announces_changes = True
+
+    def __init__(self, remote: RemoteServer) -> None:
+        super().__init__()
+        self.remote, self.config = remote, remote.config
+        remote.on_tools_changed = self.compare_tools
+
+    def offered(self, tools: list[Json]) -> list[Json]:
+        return [tool for tool in tools if not self.config.hidden_by(tool)]
+
+    def compare_tools(self, old: list[Json], new: list[Json] | None) -> None:
+        if new is None or self.offered(old) != self.offered(new):
+            self.announce_tools_changed()
+
+    def instructions(self) -> str:
+        return (
+            f"These tools run on the Qodalis CLI server at {self.config.url}. Call server_info "
+            f"first. Read-only mode is {'on' if self.config.read_only else 'off'}. After an outage "
+            "a call can be repeated, unless its error says that it may have run.\n\n"
+            f"{self.remote.instructions}"
+        ).strip()
+
+    def list_tools(self, request: Request) -> Json:
+        tools = self.offered(self.remote.list_tools())
+        # The client had our instructions before we connected and learned the server's.
+        meta = present(instructions=self.remote.instructions)
+        return {"tools": tools, **present(_meta=meta)}
+
+    def call_tool(self, request: Request, name: str, arguments: Json) -> Json:
+        # In read-only mode an annotation is a permission, so it must be today's.
+        tool = self.remote.find_tool(name, refresh=self.config.read_only)
+        if not tool:
+            raise RpcError(BAD_PARAMS, f"Unknown tool: {quote(name)}; tools/list names the others.")
+        if setting := self.config.hidden_by(tool):
+            raise RpcError(BAD_PARAMS, f"The tool {quote(name)} is turned off; see {setting}.")
+        return self.remote.call_tool(name, arguments, request)
+
+    def wind_up(self) -> None:
+        super().wind_up()
+        self.remote.close()
+        self.remote.log("stopped")
+
+
+# === 17. Terminal output =========================================================================
+# How each command's reply looks to a person. A reply with no view here is shown by its message.
+
+COLOURS = {
+    "completed": "32",
+    "failed": "31",
+    "running": "33",
+    "queued": "36",
+    "dim": "2",
+    "bold": "1",
+}
+CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"  # and text direction
+
+
+def harmless(text: str) -> str:
+    """Make others' text safe to print: colours are dropped, and other controls spelled out."""
+    text = re.sub(r"\x1b\[[0-9;]*m|\r(?=\n)", "", text)
+    return re.sub(CONTROLS, lambda match: ascii(match[0])[1:-1], text)
+
+
+def cells(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def fit_cells(text: str, width: int) -> str:
+    """Cut or pad to exactly `width` columns."""
+    if cells(text) > width:
+        text = text[:width]
+        while text and cells(text) > width - 1:
+            text = text[:-1]
+        text += "…"
+    return text + " " * (width - cells(text))
+
+
+def brief_duration(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= size * 2:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
+
+
+def seconds_since(stamp: str) -> float:
+    from datetime import datetime
+
+    with suppress(ValueError, OverflowError):
+        return max(
+            time.time() - datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp(), 0
+        )
+    return 0
+
+
+def tilde(path: str) -> str:
+    home = os.path.expanduser("~")
+    return "~" + path[len(home) :] if len(home) > 1 and is_within(path, home) else path
+
+
+class Screen:
+    """One output stream. Everything that is printed through it has been made harmless."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream, self.is_terminal = stream, stream.isatty()
+        self.is_capable = self.is_terminal and os.environ.get("TERM") != "dumb"
+        self.is_capable = self.is_capable and understands_escapes(stream.fileno())
+        self.has_colour = self.is_capable and not os.environ.get("NO_COLOR")
+
+    def size(self) -> tuple[int, int]:
+        with suppress(OSError):
+            if (size := os.get_terminal_size(self.stream.fileno())).columns:
+                return size.columns, size.lines
+        return (80, 24) if self.is_terminal else (10_000, 10_000)
+
+    def paint(self, text: str, colour: str) -> str:
+        code = COLOURS.get(colour) if self.has_colour else None
+        return f"\x1b[{code}m{harmless(text)}\x1b[0m" if code else harmless(text)
+
+    def write(self, text: str) -> None:
+        self.stream.write(text)
+        self.stream.flush()
+
+    def line(self, text: str, colour: str = "") -> None:
+        self.write(self.paint(text, colour) + "\n")
+
+    def wrapped(self, head: str, text: str) -> None:
+        import textwrap
+
+        width, indent = max(min(self.size()[0], 100) - 1, len(head) + 20), " " * len(head)
+        options: Json = {"break_on_hyphens": False, "break_long_words": False}
+        lines = textwrap.wrap(text, width, initial_indent=head, subsequent_indent=indent, **options)
+        self.line("\n".join(lines) or head.rstrip())
+
+    def layout(self, rows: list[list[str]]) -> list[str]:
+        """Align rows. On a narrow screen the widest columns give way; statuses get a colour."""
+        rows = [[harmless(" ".join(cell.split())) for cell in row] for row in rows]
+        widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
+        while sum(widths) + 2 * len(widths) - 1 > self.size()[0] and max(widths) > 8:
+            widths[widths.index(max(widths))] -= 1
+        return [
+            "  ".join(
+                self.paint(fit_cells(cell, width), cell.partition(" ")[0] if index == 1 else "")
+                for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in rows
+        ]
+
+    def table(self, heads: str, rows: list[list[str]]) -> None:
+        head, *lines = self.layout([heads.split(), *rows])
+        self.line(head, "dim")
+        self.write("".join(f"{line}\n" for line in lines))
+
+    def json(self, value: Any, indent: int | None = 2) -> None:
+        text = json.dumps(value, indent=indent, ensure_ascii=False)
+        if self.is_terminal:
+            text = re.sub(CONTROLS, lambda match: f"\\u{ord(match[0]):04x}", text)
+        self.write(text + "\n")
+
+
+def status_of(result: Json) -> str:
+    kind = result.get("error_kind") or dig(result, "error", "kind")
+    return "queued" if result.get("queued") else result["status"] + (f" ({kind})" if kind else "")
+
+
+def headline(result: Json) -> str:
+    usage = pick(result, dict, "usage")
+    parts = [
+        f"{result['pid']} {result.get('model') or result['agent']} {status_of(result)}",
+        brief_duration(pick(result, float, "duration_sec")) if "duration_sec" in result else "",
+        f"{usage.get('input_tokens')} tokens in, {usage.get('output_tokens')} out" if usage else "",
+        f"${pick(usage, float, 'cost_usd'):.4f}" if "cost_usd" in usage else "",
+        "still going at the timeout" if result.get("timed_out") else "",
+        f"retrying: {result['retrying']}" if "retrying" in result else "",
+        "has background work" if "background_tasks" in result or "wakes_at" in result else "",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def show_result(out: Screen, notes: Screen, result: Json) -> None:
+    """The answer goes to `out` and all else to `notes`, so that the answer can be piped alone."""
+    if "prompt" in result:
+        notes.line(
+            f"In {result['workFolder']} at {result['startTime']}:\n> {result['prompt']}", "dim"
+        )
+    for tool in pick(result, list, "agentOutput", "tools"):
+        notes.line(f"{tool['tool']} {one_line(compact(tool['input']).decode(), 200)}", "dim")
+    if message := pick(result, str, "agentOutput", "message"):
+        out.line(message.removesuffix("\n"))
+    if "error" in result:
+        notes.line(pick(result, str, "error", "message"), "failed")
+    if "denied_tools" in result:
+        notes.line(f"Denied: {', '.join(map(str, result['denied_tools']))}", "running")
+    if changes := result.get("changes"):
+        show_changes(notes, changes[:20])
+        pid, count = result["pid"], f"{len(changes)} file{'s' * (len(changes) > 1)}"
+        notes.line(f"{count} changed in the worktree: ai-cli diff|apply|discard {pid}")
+    if "worktree" in result:
+        notes.line(result.get("changes_error") or Worktree.NOTE, "dim")
+
+
+def show_changes(screen: Screen, changes: list[Json]) -> None:
+    for change in changes:
+        origin = f"{change['old_path']} -> " if "old_path" in change else ""
+        screen.line(f"  {change['status']:<9}{origin}{change['path']}")
+
+
+def view_result(out: Screen, err: Screen, result: Json) -> None:
+    if result["status"] == "started":
+        verb = "Queued" if result.get("queued") else "Started"
+        out.line(f"{verb} {result['agent']} as run {result['pid']}.")
+        return err.line(
+            f"Follow it: ai-cli logs -f {result['pid']}, or ai-cli wait {result['pid']}", "dim"
+        )
+    show_result(out, err, result)
+    return err.line(headline(result), "dim")
+
+
+def view_results(out: Screen, err: Screen, results: list[Json]) -> None:
+    if len(results) == 1:
+        return view_result(out, err, results[0])
+    for index, result in enumerate(results):
+        out.line("\n" * bool(index) + f"── {headline(result)}", result["status"])
+        show_result(out, out, result)
+    return None
+
+
+def view_runs(out: Screen, err: Screen, runs: list[Json]) -> None:
+    if not runs:
+        return err.line('No runs yet. Start one: ai-cli run --wait "Say hello"')
+    rows = [
+        [
+            *(str(run["pid"]), status_of(run), run["model"] or run["agent"]),
+            brief_duration(round(seconds_since(run["startTime"]))).replace(".0", ""),
+            *(os.path.basename(run["workFolder"]) or run["workFolder"], run["prompt"]),
+        ]
+        for run in runs
+    ]
+    return out.table("PID STATUS MODEL AGE FOLDER PROMPT", rows)
+
+
+def describe_event(event: Json) -> str:
+    if event["kind"] == "message":
+        return pick(event, str, "text")
+    paths = " ".join(pick(path, str) for path in pick(event, list, "paths"))
+    return f"$ {event.get('summary')} {paths}".rstrip()
+
+
+def show_events(out: Screen, events: Iterable[Json]) -> None:
+    begun = set()
+    for event in events:
+        if event["kind"] == "prompt":
+            out.line("> " + event["text"].strip().replace("\n", "\n> ") + "\n", "bold")
+        elif event["kind"] == "status":
+            reason = pick(event, str, "error", "message")
+            out.line(
+                f"\n{event['pid']} {status_of(event)}{reason and ': '}{reason}", event["status"]
+            )
+        elif event["kind"] == "message":
+            out.line(describe_event(event))
+        elif event.get("phase") == "started":
+            begun.add(pick(event, str, "id"))
+            out.line(describe_event(event), "queued")
+        else:
+            if pick(event, str, "id") not in begun:
+                out.line(describe_event(event), "queued")
+            for line in pick(event, str, "preview").splitlines()[:4]:
+                out.line(f"  {line}", "dim")
+            if event.get("status") == "failed":
+                code = f" with code {event['exit_code']}" if "exit_code" in event else ""
+                out.line(f"  failed{code}", "failed")
+
+
+def view_peek(out: Screen, err: Screen, peeked: Json) -> None:
+    for one in peeked["processes"]:
+        out.line(f"── {one['pid']} {one['agent'] or '?'} {one['status']}", one["status"])
+        show_events(out, one["events"])
+        if one["error"] or one["truncated"] or not one["events"]:
+            out.line(one["error"] or ("(more)" if one["truncated"] else "(nothing new)"), "dim")
+    err.line(f"Go on from here: --cursor {peeked['cursor']}", "dim")
+
+
+def view_diff(out: Screen, err: Screen, diff: Json) -> None:
+    colours = {"+": "completed", "-": "failed", "@": "queued", "d": "bold"}
+    if not out.is_terminal:  # a patch must keep its every byte
+        sys.stdout.buffer.write(diff["diff"].encode(errors="surrogateescape"))
+        sys.stdout.buffer.flush()
+    elif not diff["diff"]:
+        err.line("No changes.")
+    else:
+        for line in diff["diff"].split("\n")[:-1]:
+            out.line(line, colours.get(line[:1], ""))
+
+
+def view_message(out: Screen, err: Screen, reply: Json) -> None:
+    show_changes(out, reply.get("changes", []))
+    out.line(reply["message"])
+    for kept in reply.get("kept", []):
+        out.line(f"  {kept['pid']}: {kept['reason']}", "dim")
+
+
+def view_doctor(out: Screen, err: Screen, report: Json) -> None:
+    agents = {name: found for name, found in report.items() if "lookup" in pick(found, dict)}
+    width = max(map(len, agents)) + 2
+    for name, found in agents.items():
+        login = {True: "logged in", False: "not logged in", None: "login unknown"}
+        facts = [found["version"], login[found["loggedIn"]]] if "version" in found else []
+        place = tilde(found["resolvedPath"]) if found["available"] else "not found"
+        out.line(
+            f"{name:<{width}}{', '.join([*facts, place])}", "" if found["available"] else "dim"
+        )
+        if step := found.get("nextStep") or found.get("error"):
+            out.wrapped(" " * width, step)
+    for error in report.get("errors", []):
+        err.line(error, "failed")
+    if not report["checks"]["loginState"]:
+        err.line("For versions, logins and what to do next: ai-cli doctor --deep", "dim")
+
+
+def view_aliases(out: Screen, err: Screen, reply: Json) -> None:
+    keys = ("name", "resolvesTo", "agent", "defaultReasoningEffort")
+    aliases = reply.get("aliases") or [reply.get("alias") or reply.get("restoredDefault")]
+    if "status" in reply:
+        name = reply.get("name") or reply["alias"]["name"]
+        out.line(f"{reply['status'].capitalize()} {name} in {tilde(reply['configPath'])}.")
+    if any(aliases):
+        out.table("ALIAS MODEL AGENT EFFORT", [[a.get(key, "") for key in keys] for a in aliases])
+    for error in reply.get("errors", []):
+        err.line(error, "failed")
+
+
+def view_models(out: Screen, err: Screen, reply: Json) -> None:
+    for name in AGENTS:
+        more = ["oc-PROVIDER/MODEL"] if name == OpenCode.name else []
+        out.wrapped(f"{name:<10}", "  ".join([*reply[name], *more]))
+    if "customAgents" in reply:
+        out.wrapped(f"{'yours':<10}", "  ".join(reply["customAgents"]))
+    out.line("")
+    view_aliases(out, err, reply)
+
+
+VIEWS: dict[str, Callable[[Screen, Screen, Any], None]] = {
+    "run": view_result,
+    "result": view_result,
+    "wait": view_results,
+    "ps": view_runs,
+    "peek": view_peek,
+    "diff": view_diff,
+    "doctor": view_doctor,
+    "models": view_models,
+    "alias": view_aliases,
+    "logs": lambda out, err, events: show_events(out, events),
+}
+
+
+class ShellCall(Call):
+    """Keeps a status line for each run at the foot of a terminal while a command waits."""
+
+    tick = 0.25
+
+    def __init__(self, screen: Screen | None, announce: Screen | None) -> None:
+        super().__init__()
+        self.screen, self.announce = screen, announce
+        self.run: Run | None = None
+        self.drawn = 0
+        self.latest: dict[int, tuple[str, int]] = {}  # by pid: its last event, and where that ends
+
+    def started(self, run: Run) -> None:
+        self.run = run
+        if self.announce:
+            self.announce.line(str(run.pid))
+
+    def report(self, runs: list[Run]) -> None:
+        if self.screen:
+            shown = sorted(runs, key=lambda run: bool(run.ended))[
+                : max(self.screen.size()[1] - 2, 1)
+            ]
+            self.draw(self.screen.layout([self.row(run) for run in shown]))
+
+    def row(self, run: Run) -> list[str]:
+        facts = run.read("summary.json")
+        doing, position = self.latest.get(run.pid, ("", 0))
+        for event, after in run.events(max(position, pick(facts, int, "event_bytes") - 65536)):
+            doing, position = one_line(describe_event(event), 200), after
+        self.latest[run.pid] = doing, position
+        if facts.get("retrying") and not run.ended:
+            doing = f"retrying: {facts['retrying']}"
+        row = list_row(run)
+        spent = (
+            pick(run.ended, float, "duration_sec") if run.ended else seconds_since(row["startTime"])
+        )
+        name = row["model"] or run.agent
+        return [str(run.pid), status_of(row), name, brief_duration(spent), doing or row["prompt"]]
+
+    def draw(self, lines: list[str]) -> None:
+        if self.screen and (self.drawn or lines):
+            back = f"\r\x1b[{self.drawn}A" if self.drawn else ""
+            self.screen.write(back + "".join(f"{line}\x1b[K\n" for line in lines) + "\x1b[J")
+            self.drawn = len(lines)
+
+
+# === 18. Command line ============================================================================
+
+COMMANDS = {operation.command: operation for operation in OPERATIONS if operation.command}
+SERVERS = {
+    "mcp": "Serve these commands as MCP tools on stdio.",
+    "proxy": "Serve a Qodalis CLI server's tools on stdio.",
+}
+PROGRAM_MODES = {"ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' names
+OUTPUT_FLAGS = (
+    Param("json", "flag", "Print JSON, as when the output is piped."),
+    Param("text", "flag", "Print for a person, as on a terminal."),
+    Param("help", "flag", "Print this help.", "--help -h"),
+)
+PROXY_FLAGS = (
+    Param("env_file", "text", "Read settings from this file; the environment wins."),
+    Param("check", "flag", "Connect, sign in, list the tools and exit."),
+    Param("version", "flag", "Print the version.", "--version -v"),
+    *OUTPUT_FLAGS,
+)
+SHELL_FLAGS = {
+    "run": [Param("quiet", "flag", "Print just the pid.", "--quiet -q")],
+    "wait": [Param("check", "flag", "Exit with 1 if a run has failed.")],
+}
+SHELL_WORDING = {  # where what a model is told would mislead a person
+    "run": "Start an agent in the background. With no prompt given, it is read from stdin. "
+    "Under --wait, Ctrl-C kills the run.",
+    "wait": "Wait for runs and print their answers. Exits with 124 at the timeout, and leaves "
+    "the runs going then or on Ctrl-C.",
+    "result": "Print a run's status and its answer so far.",
+    "peek": "Watch runs for a few seconds.",
+    "cleanup": "Delete ended runs: all, or those named. Unless named, a run started over MCP or "
+    "with --wait stays until its result has been read.",
+    "--cwd": "Where the agent works; default: the current folder.",
+    "--wait": "Wait, and print the answer.",
+    "--model": "A model or alias from `ai-cli models`. It picks the agent too; default Claude.",
+}
+EXIT_FAILED, EXIT_USAGE, EXIT_TIMED_OUT, EXIT_INTERRUPTED = 1, 2, 124, 130
+
+
+def shell_params(command: str) -> list[Param]:
+    return [*COMMANDS[command].params_for("shell"), *SHELL_FLAGS.get(command, []), *OUTPUT_FLAGS]
+
+
+def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json:
+    """Unlike argparse, this takes a value that begins with a dash, as prompts often do."""
+    known = {flag: param for param in params for flag in param.flags if flag.startswith("-")}
+    by_flag: Json = {}
+    loose: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if word == "--":
+            loose += remaining
+        elif not re.fullmatch(r"--?[A-Za-z][\w-]*", flag):
+            loose.append(word)
+        elif flag not in known:
+            hint = suggestion(
+                flag, (k for k in known if "_" not in k), f"see `ai-cli {command} --help`."
+            )
+            raise UsageError(f"{command} has no option {flag}; {hint}")
+        elif known[flag].kind == "flag":
+            by_flag[flag] = {"": True, "true": True, "false": False}.get(value, value)
+        elif equals or (value := next(remaining, "--")).partition("=")[0] not in (*known, "--"):
+            by_flag[flag] = value
+        else:
+            raise UsageError(f"{flag} needs a value; write {flag} VALUE or {flag}=VALUE.")
+    given = {}
+    for param in params:
+        values = [by_flag[flag] for flag in param.flags if flag in by_flag]
+        if loose and param.flags[0].isupper() and not values:
+            taken = len(loose) if param.flags[0].endswith("...") else 1
+            values = [loose[:taken] if param.kind == "pids" else " ".join(loose[:taken])]
+            del loose[:taken]
+        if values:
+            given[param.name] = from_word(param, values[0])
+    if loose:
+        raise UsageError(f"{command} does not expect {quote(loose[0])}; see `ai-cli {command} -h`.")
+    return given
+
+
+def from_word(param: Param, word: Any) -> Any:
+    """Turn a word into the JSON that a client would send. What will not turn is left to `check`."""
+    if isinstance(word, list):
+        return [from_word(PID, item) for item in word]
+    if param.kind == "flag":
+        return param.check(word, param.flags[0])
+    if param.kind != "text":
+        with suppress(ValueError):
+            return int(word) if word.lstrip("-").isdigit() else finite(word)
+    if param.name == "effort" and not word.strip():
+        raise UsageError("--effort is blank; name an effort, or leave the option out.")
+    return None if word == "" and param.name == "timeout" else word
+
+
+def print_overview(out: Screen) -> None:
+    out.line("Run Claude Code, Codex, Gemini, Forge and OpenCode in the background.")
+    out.line("\nUsage: ai-cli COMMAND [OPTIONS]\n")
+    about = {name: SHELL_WORDING.get(name, operation.about) for name, operation in COMMANDS.items()}
+    for name, text in {**about, **SERVERS}.items():
+        out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", text)[0])
+    out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
+    out.line("Each command takes --help. Agents have approvals off, unless given --access.")
+
+
+def print_help(out: Screen, command: str, about: str, params: Sequence[Param]) -> None:
+    places = [
+        p.flags[0] if p.required else f"[{p.flags[0]}]" for p in params if p.flags[0].isupper()
+    ]
+    out.line(f"Usage: ai-cli {' '.join([command, *places])} [OPTIONS]\n")
+    out.wrapped("", about)
+    out.line("")
+    for param in params:
+        if flags := [flag for flag in param.flags if flag.startswith("-")]:
+            names = ", ".join([*(flag for flag in flags if len(flag) == 2), flags[0]])
+            value = {"flag": "", "text": "TEXT", "pid": "PID"}.get(param.kind, "N")
+            choices = f"One of {', '.join(param.choices)}. " if param.choices else ""
+            about = choices + SHELL_WORDING.get(flags[0], param.about)
+            out.wrapped(f"  {f'{names} {value}':<24} ", about)
+
+
+def prompt_from_stdin() -> str:
+    if not sys.stdin or sys.stdin.isatty():
+        raise UsageError('The prompt is missing; write ai-cli run "the task", or pipe it in.')
+    data = sys.stdin.buffer.read(LONGEST_PROMPT + 4)
+    return data.decode("utf-8-sig", "surrogateescape")  # the plan refuses bad bytes, and too many
+
+
+def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
+    quiet, waiting = given.pop("quiet", False), command == "wait" or given.get("wait")
+    as_text = given.pop("text", False) or out.is_terminal or command in ("logs", "diff")
+    as_json, check = given.pop("json", False) or not as_text, given.pop("check", False)
+    call = ShellCall(err if waiting and err.is_capable else None, out if quiet else None)
+    if command == "run":
+        prepare_run(call, given)
+    try:
+        reply = COMMANDS[command].perform(call, given, "shell")
+    finally:
+        call.draw([])
+    if call.run and call.hurried:
+        err.line(f"{call.run.pid}: {kill(call.run.pid)['message']}")
+        return EXIT_INTERRUPTED
+    if as_json and not quiet:
+        for value in reply if command == "logs" else [reply]:
+            out.json(value, indent=None if command == "logs" else 2)
+    elif not quiet:
+        VIEWS.get(command.split()[0], view_message)(out, err, reply)
+    results = (reply if command == "wait" else [reply]) if waiting else []
+    if any(result.get("timed_out") for result in results):
+        return EXIT_TIMED_OUT
+    failed = any(result["status"] == "failed" for result in results)
+    return EXIT_FAILED if failed and (check or command == "run") else 0
+
+
+def prepare_run(call: ShellCall, given: Json) -> None:
+    import signal
+
+    if not given.get("workFolder") and not given.keys() & {"follow_up", "review"}:
+        given["workFolder"] = "."
+    if not given.keys() & {"prompt", "prompt_file", "review"}:
+        given["prompt"] = prompt_from_stdin()
+    if given.get("wait"):  # not as an exception: one in mid-launch would leave a run unkilled
+        signal.signal(signal.SIGINT, lambda *_: call.interrupt(cancel=True))
+
+
+def serve_stdio(server: Server) -> NoReturn:
+    import signal
+
+    def stop(*_: object) -> None:
+        if not server.closing:  # clients follow the end of input with a signal
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    server.on_hang_up = lambda: os.kill(os.getpid(), signal.SIGTERM)  # to end the blocked read
+    release_compiler_memory()
+    server.serve(sys.stdin.buffer, sys.stdout.buffer)
+    os._exit(0)  # without waiting on threads that still hold a stream
+
+
+def run_proxy(words: list[str], out: Screen) -> int:
+    try:
+        given = parse_words("proxy", PROXY_FLAGS, words)
+    except UsageError as error:
+        raise Error(str(error)) from None  # the npm tool exits with 1
+    if given.get("help"):
+        print_help(out, "proxy", SERVERS["proxy"], PROXY_FLAGS)
+        out.line("\nSettings (QODALIS_CLI_ may stand for QCLI_):")
+        for name, about in PROXY_SETTINGS.items():
+            out.wrapped(f"  QCLI_{name:<20}", about)
+        return 0
+    if given.get("version"):
+        out.line(__version__)
+        return 0
+    env = with_env_file(os.environ, given.get("env_file"))
+    # urllib and ssl read these from the process's own environment.
+    os.environ.update({k: v for k, v in env.items() if re.search(r"(?i)_proxy$|^SSL_CERT_", k)})
+    config = ProxyConfig(env)
+    log(f"proxy {__version__} for {config.describe()}")
+    for warning in config.warnings():
+        log(f"warning: {warning}")
+    proxy = ProxyServer(RemoteServer(config))
+    if not given.get("check"):
+        serve_stdio(proxy)
+    Rejections(config).clear()
+    try:
+        names = [tool["name"] for tool in proxy.offered(proxy.remote.list_tools())]
+    except RpcError as error:
+        raise Error(f"{config.url} would not list its tools ({error}); see its log.") from None
+    finally:
+        proxy.remote.close()
+    if given.get("json") or not (out.is_terminal or given.get("text")):
+        out.json({"url": config.url, "auth": config.auth, "tools": names})
+    else:
+        out.wrapped("", f"{config.url} offers {len(names)} tools: {', '.join(names)}")
+    return 0
+
+
+def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
+    if words[:1] == ["help"] and words[1:]:
+        words = [*words[1:], "--help"]
+    if words[:1] == ["alias"] and words[1:] and not words[1].startswith("-"):
+        words = [f"alias {words[1]}", *words[2:]]
+    command, *words = words or ["help"]
+    if command in ("help", "--help", "-h", "alias"):
+        print_overview(out)
+    elif command in ("--version", "-v"):
+        out.line(__version__)
+    elif command == "proxy":
+        return run_proxy(words, out)
+    elif command == "mcp" and not {"--help", "-h"} & set(words):
+        serve_stdio(AgentServer())
+    elif command == "mcp":
+        print_help(out, command, SERVERS[command], OUTPUT_FLAGS[2:])
+    elif command not in COMMANDS:
+        hint = suggestion(command, [*COMMANDS, *SERVERS, "--version"], "see `ai-cli --help`.")
+        raise UsageError(f"There is no command {quote(command)}; {hint}")
+    elif (given := parse_words(command, shell_params(command), words)).pop("help", False):
+        about = SHELL_WORDING.get(command, COMMANDS[command].about)
+        print_help(out, command, about, shell_params(command))
+    else:
+        return run_command(command, given, out, err)
+    return 0
+
+
+def main() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    out, err = Screen(sys.stdout or io.StringIO()), Screen(sys.stderr or io.StringIO())
+    mode = PROGRAM_MODES.get(os.path.basename(sys.argv[0]).removesuffix(".py"))
+    try:
+        return dispatch_command([mode, *sys.argv[1:]] if mode else sys.argv[1:], out, err)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except (Error, OSError) as error:
+        err.line(f"ai-cli: {explain(error)}")
+        return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
+
+
+if __name__ == "__main__":
+    if sys._getframe().f_back is None and not sys.flags.inspect:
+        # Python keeps a script's syntax tree, 15 MB of it here, until its last line has run. So
+        # end the script, and do the work from the hook that Python calls next.
+        sys.excepthook = lambda *_: sys.exit(main())
+        raise Error("Not a failure: this starts main().")
+    sys.exit(main())
