@@ -1,0 +1,333 @@
+"""The benchmark: medians, side by side in one run, in a clean environment. Run it by `make bench`.
+
+Arguments name the parts to run; the default is all of them. A missed target is reported, and does
+not change the exit code, since timings depend on the machine.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TOOLS = Path(os.environ["AI_CLI_TOOLS"])
+HOME = Path(tempfile.mkdtemp(prefix="ai-cli-bench-"))
+NODE, PEERS = shutil.which("node"), TOOLS / "node-peers/node_modules/.bin"
+FORMS = {"script": [sys.executable, ROOT / "ai_cli.py"], "installed": [HOME / "bin/ai-cli"]}
+AI_CLI = FORMS["installed"]
+ENV = {"HOME": str(HOME), "PATH": "/usr/bin:/bin", "CLAUDE_CLI_NAME": str(HOME / "agent")}
+# The agent runs its prompt as a shell command, and then answers.
+AGENT = """#!/bin/sh\nread -r task\neval "$task"\necho '{"type":"result","result":"done"}'\n"""
+
+
+class Server:
+    def __init__(self, argv, **env):
+        began = time.perf_counter()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen(argv, env={**ENV, **env}, cwd=HOME, **pipes)
+        client = {"name": "bench", "version": "1"}
+        self.ask("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
+        self.process.stdin.write(b'{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
+        assert self.ask("tools/list")["tools"]
+        self.start_ms = (time.perf_counter() - began) * 1000
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+    def send(self, method, **params):
+        request = {"jsonrpc": "2.0", "id": time.time_ns() % 10**12, "method": method}
+        self.process.stdin.write(json.dumps({**request, "params": params}).encode() + b"\n")
+        self.process.stdin.flush()
+
+    def receive(self):
+        while "id" not in (message := json.loads(self.process.stdout.readline())):
+            pass
+        assert "result" in message and not message["result"].get("isError"), message
+        return message["result"]
+
+    def ask(self, method, **params):
+        self.send(method, **params)
+        return self.receive()
+
+    def text(self, tool, **arguments):
+        return self.ask("tools/call", name=tool, arguments=arguments)["content"][0]["text"]
+
+    def tool(self, tool, **arguments):
+        return json.loads(self.text(tool, **arguments))
+
+    def run(self, task=":", **arguments):
+        return self.tool("run", **{"prompt": task, "workFolder": ".", "wait": True, **arguments})
+
+
+def agent_server(store):
+    return Server([*AI_CLI, "mcp"], AI_CLI_STATE_DIR=str(HOME / store))
+
+
+def command(store, *words):
+    env = {**ENV, "AI_CLI_STATE_DIR": str(HOME / store)}
+    subprocess.run([*AI_CLI, *map(str, words)], env=env, stdout=subprocess.DEVNULL, check=True)
+
+
+def milliseconds(action):
+    began = time.perf_counter()
+    action()
+    return (time.perf_counter() - began) * 1000
+
+
+def side_by_side(*actions, rounds=21):
+    """Interleave the actions, so that a slow spell of the machine touches all alike."""
+    samples = [[milliseconds(action) for action in actions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def bare_python():
+    subprocess.run([sys.executable, "-c", "pass"], env=ENV, check=True)
+
+
+def megabytes(pid, field="VmRSS"):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def cpu_seconds(pid):
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
+def row(name, ours, unit, other=None, most=None):
+    ratio = f"{other:9.2f} {ours / other:6.2f}x" if other else ""
+    verdict = f"  at most {most}x: {'ok' if ours <= most * other else 'MISSED'}" if most else ""
+    print(f"{name:58}{ours:9.2f} {unit:2}{ratio}{verdict}", flush=True)
+
+
+def starts(commands, **env):
+    """Median time to the tool list, and memory then, of each command."""
+    samples = [[] for _ in commands]
+    for _ in range(15):
+        for argv, found in zip(commands, samples, strict=True):
+            with Server(argv, **env) as server:
+                found.append((server.start_ms, megabytes(server.process.pid)))
+    return [[statistics.median(c) for c in zip(*found, strict=True)] for found in samples]
+
+
+def start_up():
+    peer_command = [NODE, PEERS / "claude-code-mcp"]
+    script, installed, peer = starts([*([*argv, "mcp"] for argv in FORMS.values()), peer_command])
+    row("Start to tools/list, script / claude-code-mcp", script[0], "ms", peer[0], 0.3)
+    row("Start to tools/list, installed / claude-code-mcp", installed[0], "ms", peer[0], 0.125)
+    ours, bare = side_by_side(lambda: agent_server("idle").__exit__(), bare_python)
+    row("Start, list and exit, installed / bare Python", ours, "ms", bare, 2)
+    row("Idle memory, script / claude-code-mcp", script[1], "MB", peer[1], 0.35)
+    row("Idle memory, installed / claude-code-mcp", installed[1], "MB", peer[1], 0.2)
+
+
+def proxy():
+    argv = [TOOLS / "qodalis/bin/python", ROOT / ".ci/rig/qodalis_server.py", "--auth", "open"]
+    with contextlib.ExitStack() as stack:
+        qodalis = stack.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE))
+        stack.callback(qodalis.kill)
+        url = json.loads(qodalis.stdout.readline())["url"]
+        endpoint = f"{url}/api/qcli/mcp"
+        commands = [
+            *([*argv, "proxy"] for argv in FORMS.values()),
+            [NODE, PEERS / "mcp-remote", endpoint, "--allow-http", "--transport", "http-only"],
+            [TOOLS / "python-peers/bin/mcp-proxy", "--transport", "streamablehttp", endpoint],
+        ]
+        figures = starts(commands, QCLI_URL=url)
+        for form, ours in zip(FORMS, figures, strict=False):
+            best = [min(column) for column in zip(*figures[2:], strict=True)]
+            row(f"Proxy start, {form} / better peer", ours[0], "ms", best[0], 0.25)
+            row(f"Proxy memory, {form} / better peer", ours[1], "MB", best[1], 0.5)
+        servers = [stack.enter_context(Server(argv, QCLI_URL=url)) for argv in commands[1:]]
+        for size, rounds, most in ((10, 500, 0.5), (10**6, 9, None), (10**7, 3, None)):
+            value = "x" * size
+            calls = [lambda s=s, v=value: s.text("echo", value=v) for s in servers]
+            ours, *peers = side_by_side(*calls[: 3 if size < 10**7 else 1], rounds=rounds)
+            row(f"Proxied call, {size:,} bytes / better peer", ours, "ms", min(peers or [0]), most)
+
+
+def latency():
+    os.mkfifo(gate := HOME / "gate")
+    task, samples = f"read _ <{gate}", []
+
+    def release(finish):
+        with open(gate, "w") as pipe:
+            time.sleep(0.05)  # for the waiter to settle
+            return milliseconds(lambda: (pipe.close(), finish()))
+
+    with agent_server("latency") as server:
+        ours, bare = side_by_side(server.run, bare_python, rounds=41)
+        row("run to result, instant agent / bare Python", ours, "ms", bare, 3)
+        for _ in range(21):
+            pid = server.run(task, wait=False)["pid"]
+            server.send("tools/call", name="wait", arguments={"pids": [pid]})
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            ours = release(server.receive)
+            with subprocess.Popen(HOME / "agent", bufsize=0, **pipes) as plain:
+                plain.stdin.write(f"{task}\n".encode())
+                samples.append(ours - release(plain.wait))
+    row("Agent's exit to wait, over waitpid / 10 ms", statistics.median(samples), "ms", 10, 1)
+
+
+def write_log(size):
+    use = {"type": "tool_use", "id": "t", "name": "Bash", "input": {"command": "make"}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": "output\n" * 60}
+    turn = [("assistant", use), ("user", result), ("assistant", {"type": "text", "text": "On."})]
+    lines = "".join(json.dumps({"type": k, "message": {"content": [b]}}) + "\n" for k, b in turn)
+    answer = '{"type":"result","result":"so far"}\n{"type":"system","subtype":"init"}\n'
+    (path := HOME / f"log-{size}").write_text(answer + lines * (size // len(lines)))
+    return path
+
+
+def large_logs():
+    logs = [write_log(size) for size in (1000, 10**7, 10**8)]
+    with agent_server("logs") as server:
+        idle = megabytes(server.process.pid)
+        ended = [server.run(f"cat {log}")["pid"] for log in logs]
+        going = [server.run(f"cat {log}; sleep 600", wait=False)["pid"] for log in logs[::2]]
+        while cpu_seconds(going[1]) + 0.005 < (time.sleep(1) or cpu_seconds(going[1])):
+            pass  # it is still reading the log
+        for state, pids in (("ended", ended[::2]), ("running", going)):
+            small, large = side_by_side(
+                *(lambda p=p: server.text("get_result", pid=p) for p in pids)
+            )
+            row(f"get_result, {state}, 100 MB log / 1 KB", large, "ms", small, 2)
+        row(
+            "Server's peak memory then / idle",
+            megabytes(server.process.pid, "VmHWM"),
+            "MB",
+            idle,
+            1.5,
+        )
+        row(
+            "Supervisor's peak memory, 100 MB log / 12 MB",
+            megabytes(going[1], "VmHWM"),
+            "MB",
+            12,
+            1,
+        )
+        for pid in going:
+            row(
+                "kill_process", milliseconds(lambda p=pid: server.text("kill_process", pid=p)), "ms"
+            )
+        for pid, size in zip(ended[1:], ("10 MB", "100 MB"), strict=True):
+            for name, action in {
+                "peek from the start": lambda p=pid: server.text("peek", pids=[p], cursor="start"),
+                "get_result, verbose": lambda p=pid: server.text("get_result", pid=p, verbose=True),
+                "ai-cli result": lambda p=pid: command("logs", "result", p),
+                "ai-cli result --verbose": lambda p=pid: command("logs", "result", "--verbose", p),
+                "ai-cli logs": lambda p=pid: command("logs", "logs", p),
+            }.items():
+                row(f"{name}, {size} log", side_by_side(action, rounds=3)[0], "ms")
+
+
+def fill_store(store, count):
+    """Copies of one real run, a hundred to a work folder."""
+    with agent_server(store) as server:
+        (original,) = (HOME / store).glob(f"cwds/*/{server.run()['pid']}")
+    for n in range(count - 1):
+        copy = original.parent.with_name(f"_2fproject{n // 100}") / str(5_000_000 + n)
+        shutil.copytree(original, copy, copy_function=shutil.copyfile)
+    return int(copy.name)
+
+
+def many_runs():
+    pids = {store: fill_store(store, count) for store, count in (("few", 10), ("many", 10_000))}
+    fill_store("some", 1000)
+    with agent_server("few") as few, agent_server("many") as many:
+        for name, action in {
+            "run": lambda server, store: server.run(),
+            "get_result": lambda server, store: server.text("get_result", pid=pids[store]),
+            "wait": lambda server, store: server.text("wait", pids=[pids[store]]),
+            "ai-cli result": lambda server, store: command(store, "result", pids[store]),
+        }.items():
+            small, large = side_by_side(
+                lambda a=action: a(few, "few"), lambda a=action: a(many, "many")
+            )
+            row(f"{name}, 10,000 stored runs / 10", large, "ms", small, 2)
+        some, large = side_by_side(
+            lambda: command("some", "ps"), lambda: command("many", "ps"), rounds=5
+        )
+        row("ai-cli ps, 10,000 stored runs / 1,000", large, "ms", some, 10)
+        for name, arguments in (
+            ("list_processes", {}),
+            ("list_processes", {"all": True}),
+            ("doctor", {}),
+            ("models", {}),
+        ):
+            (ours,) = side_by_side(lambda n=name, a=arguments: many.text(n, **a), rounds=5)
+            row(f"{name} {arguments or ''}, 10,000 stored runs", ours, "ms")
+    for store, count in (("some", "1,000"), ("many", "10,000")):
+        row(
+            f"ai-cli cleanup, {count} runs",
+            milliseconds(lambda s=store: command(s, "cleanup")),
+            "ms",
+        )
+
+
+def idle_runs():
+    with agent_server("silent") as server:
+        pids = [server.run("sleep 600", wait=False)["pid"] for _ in range(16)]
+        server.send("tools/call", name="wait", arguments={"pids": pids, "timeout": 14})
+        time.sleep(3)
+        watched = [*pids, server.process.pid]
+        before = sum(map(cpu_seconds, watched))
+        time.sleep(10)
+        share = (sum(map(cpu_seconds, watched)) - before) * 10
+        row("16 silent runs and a waiter, share of a core / 1%", share, "%", 1, 1)
+        server.receive()
+        for pid in pids:
+            server.text("kill_process", pid=pid)
+
+
+def worktrees():
+    for count in (2000, 20_000):
+        repository = HOME / f"repository-{count}"
+        for n in range(count):
+            (repository / str(n // 100)).mkdir(parents=True, exist_ok=True)
+            (repository / str(n // 100) / f"{n}.txt").write_text(f"line {n}\n" * 50)
+        setup = (
+            "git init -q; git add -A; git -c user.name=a -c user.email=a -c gc.auto=0 commit -qm a"
+        )
+        subprocess.run(setup, shell=True, cwd=repository, env=ENV, check=True)
+        with agent_server("worktrees") as server:
+            began = time.perf_counter()
+            pid = server.run("echo more >>0/0.txt", workFolder=str(repository), worktree=True)[
+                "pid"
+            ]
+            row(f"run in a worktree, {count:,} files", (time.perf_counter() - began) * 1000, "ms")
+            for action in ("diff", "apply", "discard"):
+                spent = milliseconds(
+                    lambda a=action, p=pid: server.text("worktree", pid=p, action=a)
+                )
+                row(f"worktree {action}, {count:,} files", spent, "ms")
+
+
+def main():
+    parts = [start_up, proxy, latency, large_logs, many_runs, idle_runs, worktrees]
+    try:
+        install = ["make", "-s", "install", f"PREFIX={HOME}", f"PYTHON={sys.executable}"]
+        subprocess.run(install, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+        (HOME / "agent").write_text(AGENT)
+        (HOME / "agent").chmod(0o755)
+        node = subprocess.check_output([NODE, "--version"], text=True).strip()
+        print(f"Python {sys.version.split()[0]}, Node {node}, {os.cpu_count()} cores")
+        for part in parts:
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part()
+    finally:
+        shutil.rmtree(HOME)
+
+
+if __name__ == "__main__":
+    main()

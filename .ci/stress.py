@@ -1,0 +1,323 @@
+"""Load and faults, seeded and bounded. `make stress` runs it; ARGS=--short is the round for CI.
+
+Afterwards no acknowledged run may be missing, wrongly reported or still running, and no process,
+thread or descriptor may be left. STRESS_SEED picks other moments.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SHORT = "--short" in sys.argv
+sys.argv = [word for word in sys.argv if word != "--short"]
+os.environ["AI_CLI_TEST_ROUNDS"] = "1000" if SHORT else "20000"
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from test_ai_cli import (  # noqa: E402
+    TOKEN,
+    Case,
+    Mock,
+    MockHandler,
+    Properties,  # noqa: F401 (run here with more rounds)
+    eventually,
+    main,
+    script,
+)
+
+# Quicker than the stand-in: it sleeps as long as the prompt says, and answers with the rest.
+QUICK_AGENT = """#!/bin/sh
+read -r pause answer
+setsid sleep "$pause" & wait
+echo '{"type":"result","result":"'"$answer"'"}'
+"""
+
+
+def scaled(count):
+    return count // 10 if SHORT else count
+
+
+class Stress(Case):
+    def setUp(self):
+        super().setUp()
+        self.rng = random.Random(os.environ.get("STRESS_SEED", "1"))
+        self.addCleanup(lambda: eventually(lambda: not self.processes()))
+
+    def use_quick_agent(self):
+        (self.home / "bin/claude").write_text(QUICK_AGENT)
+
+    def processes(self):
+        """The processes of this test's runs."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                variables = b"\0" + path.read_bytes()
+                if f"\0HOME={self.home}\0".encode() in variables and b"\0AI_CLI_RUN=" in variables:
+                    found.append(int(path.parent.name))
+        return found
+
+    def holdings(self, client):
+        return [len(os.listdir(f"/proc/{client.process.pid}/{part}")) for part in ("task", "fd")]
+
+    def assert_true_result(self, result, answer, kinds=()):
+        if result["status"] == "completed":
+            self.assertEqual(result["agentOutput"]["message"], answer)
+        else:
+            self.assertIn(result.get("error", {}).get("kind"), kinds, result)
+
+    def assert_store_is_settled(self):
+        eventually(lambda: all(row["status"] != "running" for row in self.json("ps")))
+        self.json("cleanup", *(row["pid"] for row in self.json("ps")))
+        self.assertEqual([*self.store.glob("active/*"), *self.store.glob("cwds/*")], [])
+
+
+class Load(Stress):
+    def test_many_runs_beside_ps_kill_and_cleanup(self):
+        self.use_quick_agent()
+        self.env["AI_CLI_MAX_PARALLEL"] = "4"
+        clients = [self.server() for _ in range(3)]
+        idle, done, killed = self.holdings(clients[0]), threading.Event(), set()
+
+        def one_run(number, pause):
+            prompt, client = f"{pause} answer-{number}", clients[number % 3]
+            if number % 5 == 0:
+                result = json.loads(self.cli("run", "--wait", prompt, code=None).out)
+            else:
+                pid = client.tool("run", prompt=prompt, workFolder=".")["pid"]
+                (result,) = clients[number % 2].tool("wait", pids=[pid], timeout=0)
+            self.assert_true_result(
+                result, f"answer-{number}", ["killed"] * (result["pid"] in killed)
+            )
+            return result["status"]
+
+        def meddle():
+            while not done.is_set():
+                going = [row["pid"] for row in self.json("ps") if row["status"] == "running"]
+                for pid in going[:1]:
+                    killed.add(pid)
+                    self.assertRegex(self.cli("kill", pid, code=None).err, "^$|No run has")
+                self.json("cleanup")
+
+        pauses = [self.rng.choice([0, 0, 0.05, 0.3]) for _ in range(scaled(1000))]
+        with ThreadPoolExecutor(18) as pool:
+            meddlers = [pool.submit(meddle) for _ in range(2)]
+            try:
+                statuses = collections.Counter(pool.map(one_run, range(len(pauses)), pauses))
+            finally:
+                done.set()
+        for meddler in meddlers:
+            meddler.result()
+        print(dict(statuses))
+        self.assert_store_is_settled()
+        eventually(lambda: all(self.holdings(client) == idle for client in clients))
+
+
+class Faults(Stress):
+    def test_sigkill_at_random_moments(self):
+        self.use_quick_agent()
+        self.env["AI_CLI_MAX_PARALLEL"] = "2"
+
+        def kill_launcher(prompt, moment):
+            pipes = {"stdout": subprocess.PIPE, "env": self.env, "cwd": self.work}
+            with subprocess.Popen(self.argv("run", "-q", "--wait", prompt), **pipes) as launcher:
+                time.sleep(0.05 + moment * 2)
+                launcher.kill()
+                return int(launcher.stdout.read() or 0)
+
+        def kill_server(prompt, moment):
+            client = self.server()
+            number = client.begin("run", prompt=prompt, workFolder=".")
+            time.sleep(moment)
+            client.process.kill()
+            client.close()
+            answer = client.answers.get(number)
+            return answer and json.loads(answer["result"]["content"][0]["text"])["pid"]
+
+        def kill_supervisor(prompt, moment):
+            """Whichever of the launch's processes is the supervisor by then, however early."""
+            tag = f"{prompt} tag"
+            client = self.server({"STRESS_TAG": tag})
+            number = client.begin("run", prompt=prompt, workFolder=".")
+            time.sleep(moment)
+            for pid in self.processes():
+                with contextlib.suppress(OSError):
+                    folder = Path(f"/proc/{pid}")
+                    ours = f"STRESS_TAG={tag}\0".encode() in (folder / "environ").read_bytes()
+                    if ours and (folder / "cmdline").read_bytes().endswith(b"\0supervise\0"):
+                        os.kill(pid, signal.SIGKILL)
+            answer = client.answer(number)["result"]
+            client.close()
+            return not answer.get("isError") and json.loads(answer["content"][0]["text"])["pid"]
+
+        def strike(number, moment):
+            victim = (kill_launcher, kill_server, kill_supervisor)[number % 3]
+            if not (pid := victim(f"0.05 answer-{number}", moment)):
+                return "unacknowledged"
+            result = self.wait(pid)
+            self.assert_true_result(result, f"answer-{number}", ["lost"] * (number % 3 == 2))
+            return result.get("error", {}).get("kind", "completed")
+
+        moments = [self.rng.random() * 0.15 for _ in range(scaled(500))]
+        with ThreadPoolExecutor(2) as pool:
+            print(dict(collections.Counter(pool.map(strike, range(len(moments)), moments))))
+        self.assert_store_is_settled()
+
+    def in_namespace(self, flags, commands):
+        """Run a shell script in namespaces of its own. `ai` is the product there."""
+        ai = f"ai() {{ '{sys.executable}' '{self.script_path}' \"$@\"; }}\n"
+        argv = [
+            "unshare",
+            *(["-r"] if os.geteuid() else []),
+            *flags.split(),
+            "sh",
+            "-ec",
+            ai + commands,
+        ]
+        done = subprocess.run(
+            argv, env=self.env, cwd=self.work, capture_output=True, text=True, timeout=200
+        )
+        self.assertEqual((done.returncode, "Traceback" in done.stderr), (0, False), done.stderr)
+        return done
+
+    def test_forced_pid_reuse(self):
+        self.use_quick_agent()
+        self.in_namespace(
+            "--pid --fork --mount-proc",
+            """
+            for n in 1 2 3 4 5; do
+                echo 500 >/proc/sys/kernel/ns_last_pid
+                ai run --wait "0 answer-$n" >../result-$n
+            done
+            pid=$(ai run -q "600 never"); kill -9 $pid; ai wait $pid >../lost
+            echo $((pid - 1)) >/proc/sys/kernel/ns_last_pid
+            sleep 600 & [ $! = $pid ]
+            ai kill $pid; ai result $pid >../lost-again; kill -0 $pid
+            """,
+        )
+        results = [json.loads((self.home / f"result-{n}").read_text()) for n in range(1, 6)]
+        self.assertEqual(len({result["pid"] for result in results}), 5)
+        for number, result in enumerate(results, 1):
+            self.assert_answer(self.json("result", result["pid"]), f"answer-{number}")
+        self.assert_failure(json.loads((self.home / "lost-again").read_text()), "lost")
+
+    def test_a_full_disk_and_a_read_only_store(self):
+        self.store.mkdir()
+        (self.work / "early").write_text(
+            script("say('kept'); end(); note('ready'); gate(); sys.exit()")
+        )
+        (self.work / "late").write_text(script("note('ready'); gate(); say('x' * 99999)"))
+        done = self.in_namespace(
+            "--mount",
+            f"""
+            mount -t tmpfs -o size=2m tmpfs {self.store}
+            a=$(ai run -q <early); b=$(ai run -q <late)
+            until [ "$(cat ../ready 2>/dev/null | wc -l)" = 2 ]; do sleep 0.05; done
+            cat /dev/zero >{self.store}/filler 2>/dev/null || true
+            ai run hi && exit 1
+            touch ../go; ai wait $a $b >../full
+            rm {self.store}/filler; ai run --wait hi >../recovered
+            while ! mount -o remount,ro {self.store} 2>/dev/null; do sleep 0.05; done
+            ai wait $a $b >../read-only; ai ps >../listed
+            ai run hi && exit 1
+            ! ai cleanup
+            """,
+        )
+        self.assertRegex(
+            done.stderr, "(?s)No space left.*Read-only file system.*Read-only file system"
+        )
+        early, late = json.loads((self.home / "full").read_text())
+        self.assert_answer(early, "kept")
+        self.assert_failure(late, "agent")
+        self.assertEqual(json.loads((self.home / "read-only").read_text()), [early, late])
+        self.assertEqual(len(json.loads((self.home / "listed").read_text())), 3)
+
+    def test_each_stored_file_damaged_under_a_live_run(self):
+        names = ["run.json", "meta.json", "summary.json", "answer.txt", "events.jsonl", "lock"]
+        for name in [*names, "exit-status.tmp", "child-pid", "stderr.log"]:
+            for keep in (0.5, 0):
+                pid = self.start(
+                    script(f"say('the whole answer'); gate('{name}{keep}')"), "-m", "codex"
+                )
+                eventually(lambda pid=pid: self.json("result", pid).get("agentOutput"))
+                data = (path := self.folder(pid) / name).read_bytes()
+                path.write_bytes(data[: len(data) // 2] if keep else self.rng.randbytes(len(data)))
+                self.assertEqual(self.json("result", pid)["status"], "running")
+                self.cli("logs", pid)
+                self.open_gate(f"{name}{keep}")
+                self.assert_answer(self.wait(pid), "the whole answer")
+                self.assertIn(
+                    "the whole answer\n\n", self.cli("logs", pid).out.partition("\n\n")[2], name
+                )
+
+    def test_huge_lines_under_a_memory_cap(self):
+        def cap():
+            resource.setrlimit(resource.RLIMIT_DATA, (300 * 2**20, 300 * 2**20))
+
+        client = self.server(preexec_fn=cap)
+        client.write(b'{"a":"' + b"x" * 10**8 + b'"}\n')
+        self.assertIn("16 MB", client.refusal("run", prompt="x" * 17 * 2**20, workFolder="."))
+        self.assertIn("64 MB", client.received[1]["error"]["message"])
+        self.assertIn("prompt file", client.refusal("run", prompt_file="/dev/zero", workFolder="."))
+        huge = "for n in range(100): raw(b'x' * 10**6)"
+        for model in ("sonnet", "codex", "gemini-x", "opencode"):
+            prompt = script('raw(\'{"a":"\')', huge, "raw('\"}\\n'); say('after')")
+            self.assert_answer(
+                client.tool("run", prompt=prompt, workFolder=".", model=model, wait=True), "after"
+            )
+        result = client.tool(
+            "run", prompt=script(huge, "raw('\\n')"), workFolder=".", model="forge", wait=True
+        )
+        last = client.tool("get_result", pid=result["pid"], offset=10**8 - 3)
+        self.assert_answer(last, "xxx")
+
+
+class ProxyFaults(Stress):
+    def test_restarts_and_cuts_never_lose_an_answer_or_repeat_a_write(self):
+        seen, mock = [], Mock()
+        self.addCleanup(lambda: mock.stop())
+        client = self.server({"QCLI_URL": mock.url, "QCLI_TOKEN": TOKEN}, "proxy")
+        client.text("write", n=-1)
+        idle = self.holdings(client)
+
+        def serve(handler):
+            handler.reply(200, handler.answer({"content": []}))
+
+        tricks = [
+            *[serve] * 6,
+            MockHandler.reset,
+            lambda handler: (serve(handler), handler.reset()),
+            lambda handler: (handler.reply(200, b'{"js', {"Content-Length": 99}), handler.reset()),
+            lambda handler: handler.stream("data: {\n"),
+        ]
+        numbers = {}
+        for n in range(scaled(3000)):
+            mock.tricks.setdefault("tools/call", []).extend(self.rng.choices(tricks, k=2))
+            numbers[n] = client.begin(self.rng.choice(["read", "write"]), n=n)
+            if n >= 8:
+                client.answer(numbers[n - 8])
+            if self.rng.random() < 0.02:
+                mock.stop()
+                seen.append(mock)
+                mock = Mock(mock.server_port)
+        answers = {n: client.answer(number)["result"] for n, number in numbers.items()}
+        calls = [r["params"] for server in (*seen, mock) for r in server.of("tools/call")]
+        writes = collections.Counter(c["arguments"]["n"] for c in calls if c["name"] == "write")
+        self.assertEqual(max(writes.values()), 1)
+        for n in writes.keys() - {-1}:
+            if answers[n].get("isError"):
+                self.assertIn("may have run", answers[n]["content"][0]["text"])
+        print(len(seen), "restarts,", sum("isError" in a for a in answers.values()), "calls failed")
+        eventually(lambda: self.holdings(client)[0] <= idle[0])
+        self.assertLessEqual(self.holdings(client)[1], idle[1] + 16)  # the pool's size
+
+
+if __name__ == "__main__":
+    main()
