@@ -640,7 +640,9 @@ def make_folder(path: str) -> str:
 def list_folder(path: str) -> list[str]:
     try:
         return os.listdir(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:
+        if os.path.isdir(path):
+            raise
         return []
 
 
@@ -1794,7 +1796,7 @@ def json_fault(text: str, error: ValueError) -> str:
 
 STORE_FORMAT = 1
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
-BATCH_BYTES = 256 * 1024  # of log, between two saves of the summary
+BATCH_BYTES = 128 * 1024  # of log, between two saves of the summary
 KNOWN_FOLDERS: dict[tuple[str, int], str] = {}  # spares a server the search for a pid
 
 
@@ -2710,7 +2712,8 @@ class Supervisor:
                 self.tree.stop(nested=False)
                 return {"exitCode": 0}
             if not output:
-                self.bell.wait(min(0.02 + quiet / 4, 0.4))
+                time_left = self.run.record.get("max_seconds", FOREVER) - self.clock
+                self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
 
     def has_finished(self) -> bool:
         facts = self.fold.facts
@@ -4060,7 +4063,7 @@ class Server:
         self.lock = threading.Condition()  # over the output and `requests`
         self.requests: set[Request] = set()
         self.subscriptions: set[Request] = set()
-        self.legacy_revision = ""
+        self.legacy_revision = self.client_name = ""
         self.output: IO[bytes] | None = None
         self.closing = False
         self.on_hang_up: Callable[[], None] | None = None  # no one reads our output any more
@@ -4220,6 +4223,7 @@ class Server:
         if request.method == "initialize":
             asked = request.params.get("protocolVersion")
             self.legacy_revision = asked if asked in LEGACY else LEGACY[0]
+            self.client_name = pick(request.params, str, "clientInfo", "name")
             return {
                 "protocolVersion": self.legacy_revision,
                 "serverInfo": self.info,
@@ -4254,7 +4258,13 @@ class Server:
             return self.list_tools(request)
         if not isinstance(name, str) or not isinstance(arguments, (dict, type(None))):
             raise RpcError(BAD_PARAMS, "tools/call needs a name, and arguments as an object.")
-        return self.call_tool(request, name, arguments or {})
+        result = self.call_tool(request, name, arguments or {})
+        # Gemini makes up structuredContent from any text that is JSON, then rejects the result
+        # unless that is an object. Given one, it leaves the text alone and shows that to its model.
+        first = next(iter(pick(result, list, "content")), None)
+        if self.client_name.startswith("gemini-cli") and pick(first, str, "text")[:1] != "{":
+            return {"structuredContent": {}, **result}
+        return result
 
     def wants_changes(self, request: Request) -> bool:
         asked = dig(request.params, "notifications", "toolsListChanged") is True
@@ -5126,7 +5136,9 @@ class RemoteServer:
         exchange = self.exchange(*(opening if method == "initialize" else (0, "")), repeatable)
         try:
             if request:
-                request.listen(lambda cancel: exchange.abort() if cancel else None)
+                request.listen(
+                    lambda cancel: self.cancel(exchange, session, number) if cancel else None
+                )
             with exchange:
                 self.send(exchange, "POST", MCP_PATH, session, body)
                 if method == "initialize" and re.fullmatch(
@@ -5139,15 +5151,19 @@ class RemoteServer:
                 problem = f"The connection to {self.config.url} broke mid-call ({error.reason})"
                 raise RemoteError("unknown-outcome", f"{problem}. {UNKNOWN_OUTCOME}") from None
             raise
-        finally:
-            if exchange.aborted:
-                with suppress(RemoteError, Refused):
-                    cancelled = {
-                        "method": "notifications/cancelled",
-                        "params": {"requestId": number},
-                    }
-                    self.tell(session, cancelled)
         return self.unwrap(reply, repeatable)
+
+    def cancel(self, exchange: Exchange, session: Json, number: int) -> None:
+        """Some servers stop when the connection closes, and others when they are told."""
+        import threading
+
+        def tell() -> None:
+            with suppress(RemoteError, Refused):
+                params = {"requestId": number}
+                self.tell(session, {"method": "notifications/cancelled", "params": params})
+
+        exchange.abort()
+        threading.Thread(target=tell, daemon=True).start()
 
     def unwrap(self, reply: Json, repeatable: bool) -> Json:
         if isinstance(reply.get("result"), dict):

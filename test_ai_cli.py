@@ -1418,6 +1418,12 @@ class Protocol(Case):
         self.assertEqual(list(client.ask("tools/list")["result"]), ["tools"])
         self.assertEqual(client.ask("resources/list")["error"]["code"], -32601)
 
+    def test_only_gemini_gets_the_structured_content_that_it_needs(self):
+        client = self.server()
+        self.assertEqual(list(client.call("list_processes")["result"]), ["content"])
+        client.ask("initialize", {**LEGACY, "clientInfo": {"name": "gemini-cli-mcp-client"}})
+        self.assertEqual(client.call("list_processes")["result"]["structuredContent"], {})
+
     def test_junk_is_answered_and_survived(self):
         client = self.server()
         for line, code in [
@@ -1846,9 +1852,8 @@ class Proxy(Case):
         (sent,) = [r for r in self.mock.of("tools/call") if r["params"]["arguments"] == {"n": 1}]
         self.assertEqual(notice["params"]["requestId"], sent["id"])
         client.close()
-        self.assertEqual(
-            (cancelled in client.answers, "error" in client.answer(abandoned)), (False, True)
-        )
+        self.assertNotIn(cancelled, client.answers)
+        self.assertIn("may have taken effect", str(client.answer(abandoned)))
 
     def test_no_credential_follows_a_redirect_to_another_origin(self):
         other = Mock()

@@ -33,15 +33,14 @@ def mcp(tool, server="ai-cli", **arguments):
 
 def write(agent, path):
     """The directive that makes an agent write a file with its own tool, not a shell."""
-    if agent == "codex":
-        patch = f"*** Begin Patch\n*** Add File: {path}\n+x\n*** End Patch"
-        return f"[[shell apply_patch <<EOF\n{patch}\nEOF]]"
-    tool, key = {
-        "claude": ("Write", "file_path"),
-        "gemini": ("write_file", "file_path"),
-        "opencode": ("write", "filePath"),
+    patch = f"*** Begin Patch\n*** Add File: {path}\n+x\n*** End Patch"
+    whole = json.dumps({"file_path": str(path), "content": "x"})
+    return {
+        "claude": f"[[tool Write {whole}]]",
+        "codex": f"[[shell apply_patch <<EOF\n{patch}\nEOF]]",
+        "gemini": f"[[tool write_file {whole}]]",
+        "opencode": f"[[tool apply_patch {json.dumps({'patchText': patch})}]]",
     }[agent]
-    return f"[[tool {tool} {json.dumps({key: str(path), 'content': 'x'})}]]"
 
 
 class Real(Case):
@@ -68,7 +67,7 @@ class Real(Case):
 
     def register(self):
         """Run the README's lines, as written."""
-        lines = re.findall(r"(?m)^\w+ mcp add .* ai-cli .*$", (ROOT / "README.md").read_text())
+        lines = re.findall(r"(?m)^\w+ mcp add .*ai-cli .*$", (ROOT / "README.md").read_text())
         self.assertEqual({line.split()[0] for line in lines}, set(MODELS))
         for line in dict.fromkeys(lines):
             subprocess.run(
@@ -152,8 +151,8 @@ class Agents(Real):
             self.assert_failure(result, "agent", "scripted failure 400")
         for result in self.json("wait", *self.on_all("[[fail 401]]")):
             self.assert_failure(result, "auth", "scripted failure 401")
-        for result in self.json("wait", *self.on_all("hi", "--session-id", UUID)):
-            self.assert_failure(result, "session")
+        for model in MODELS.values():
+            self.assert_failure(self.finish("hi", "-m", model, "--session-id", UUID), "session")
 
     def test_retries_show_while_they_go_on(self):
         self.env["CLAUDE_CODE_MAX_RETRIES"] = "10"
@@ -324,7 +323,7 @@ class Delegation(Real):
             ((self.work / "a.txt").read_text(), self.git("log", "--oneline").count("\n")),
             (LINES + "dirty\n", 1),
         )
-        review = self.finish("[[echo]]", "--review", pids[0], "-m", "gpt-5.5")
+        review = self.finish("", "[[echo]]", "--review", pids[0], "-m", "gpt-5.5")
         self.assertIn("-3\n+three", review["agentOutput"]["message"])
         for pid in pids[:3]:
             self.json("apply", pid)
@@ -437,7 +436,7 @@ class Clients(Real):
             )
             run = client.call(
                 "run",
-                {**meta, "progressToken": "t"},
+                _meta={**meta, "progressToken": "t"},
                 prompt="[[sleep 3]]",
                 workFolder=".",
                 wait=True,
@@ -446,9 +445,9 @@ class Clients(Real):
                 ("DiscoverResult" if modern else "InitializeResult", opened),
                 ("ListToolsResult", client.ask("tools/list", {"_meta": meta})["result"]),
                 ("CallToolResult", run["result"]),
-                ("CallToolResult", client.call("get_result", meta, pid=1)["result"]),
+                ("CallToolResult", client.call("get_result", _meta=meta, pid=1)["result"]),
                 ("ProgressNotification", next(m for m in client.received if "method" in m)),
-                ("JSONRPCMessage", client.call("nope", meta)),
+                ("JSONRPCMessage", client.call("nope", _meta=meta)),
                 *(("JSONRPCMessage", message) for message in client.received),
             ]
             for name, value in checks:
