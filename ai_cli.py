@@ -18,24 +18,30 @@ environment. Processes are stopped on the strength of that marker, never of a st
 
     STATE/cwds/KEY/PID/     one run; KEY spells its work folder
         run.json            what was asked; meta.json repeats it with the prompt and the outcome
-        stdin.txt, stdout.log, stderr.log           the agent's three streams
+        stdin.txt, stdout.log, stderr.log           the agent's three streams; child-pid is its pid
         summary.json, answer.txt, events.jsonl      folded from the logs, and rebuilt if damaged
-        exit-status.json    the outcome, written once
+        exit-status.json    the outcome, written once into the space that exit-status.tmp kept
+        changes.json        what the run changed in its worktree
         lock, bell, queued, stop, unread            liveness, a wake-up call, and three flags
     STATE/active/           a numbered ticket for each run that has not ended: the queue
     STATE/sessions/         for each agent session, the runs that used it
     STATE/worktrees/        private git worktrees
+    STATE/settings/         policy files that limit an agent's access
+    STATE/rejections/       how often a Qodalis server has rejected a password
+    STATE/lock              held to admit, start or remove a run; worktrees.lock is its like
 
 Sections, each leaning only on those above it:
 
-     1. Errors                  7. Store               13. Agent server
-     2. JSON and text           8. Worktrees           14. Qodalis settings
-     3. Operating system        9. Supervisor          15. Qodalis client
-     4. Transcripts            10. Planning a run      16. Qodalis proxy
-     5. Agents                 11. Operations          17. Terminal output
-     6. Models and config      12. JSON-RPC and MCP    18. Command line
+     1. Errors                  9. Supervisor             17. Agent server
+     2. JSON and text          10. Planning a run         18. Qodalis settings
+     3. Operating system       11. Calls                  19. Qodalis client
+     4. Transcripts            12. Declarations           20. Qodalis proxy
+     5. Agents                 13. Results                21. Terminal output
+     6. Models and config      14. Operations             22. Command line
+     7. Store                  15. Library
+     8. Worktrees              16. JSON-RPC and MCP
 
-Start-up time is mostly imports, so all but the cheapest are made where they are needed.
+Every start pays for the imports, so the costly ones are made where they are needed.
 """
 
 from __future__ import annotations
@@ -46,12 +52,19 @@ import sys
 if __name__ == "__main__" and not getattr(sys.flags, "safe_path", sys.flags.isolated):
     del sys.path[0]
 
+import binascii
+import errno
 import io
+import itertools
 import json
+import marshal
 import os
 import re
+import select
+import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 TYPE_CHECKING = False  # typing.TYPE_CHECKING, without the cost of importing typing
 if TYPE_CHECKING:
@@ -190,6 +203,10 @@ def clip(value: Any, text_limit: int = sys.maxsize, depth: int = 50) -> Any:
     return value
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def quote(value: Any) -> str:
     """Show a user's value inside a message."""
     return shorten(compact(clip(value, 200, 3)).decode(), 210)
@@ -216,10 +233,32 @@ def read_text(path: str, what: str, limit: int = 16 * MB) -> str:
     return text
 
 
+def json_fault(text: str, error: ValueError) -> str:
+    """Name the usual causes of bad JSON, which the parser's own message does not."""
+    if not isinstance(error, json.JSONDecodeError):
+        return f"is not valid JSON ({error}); fix it"
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    if not text.strip():
+        return "is empty; put {} in it"
+    if after.startswith(("//", "/*", "#")):
+        return f"has a comment on line {error.lineno}; remove it, since JSON allows none"
+    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
+        line = text.count("\n", 0, text.rindex(",", 0, error.pos + 1)) + 1
+        return f"has a trailing comma on line {line}; remove it"
+    return f"is not valid JSON ({error.msg}); fix line {error.lineno}, column {error.colno}"
+
+
+def log(message: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or never was open
+        sys.stderr.write(f"ai-cli: {one_line(message, 2000)}\n")
+        sys.stderr.flush()
+
+
 # === 3. Operating system =========================================================================
 # Files, locks and process trees. Nothing outside this section asks which platform it is on.
 
 MARKER_VARIABLE = "AI_CLI_RUN"
+ACCESS_LEVELS = ("read-only", "edit", "full")  # from least to most
 GRACE_SECONDS = 3  # between TERM and KILL
 HAS_PROC = sys.platform == "linux"
 
@@ -231,7 +270,7 @@ class Marker:
     """
 
     def __init__(self, text: str) -> None:
-        match = re.fullmatch(r"(read-only|edit|full):(\d{1,9}):([0-9a-f.]{16,})", text)
+        match = re.fullmatch(rf"({'|'.join(ACCESS_LEVELS)}):(\d{{1,9}}):([0-9a-f.]{{16,}})", text)
         self.text = text if match else ""
         self.access = match[1] if match else "full"
         self.max_depth = int(match[2]) if match else 0
@@ -385,6 +424,8 @@ if sys.platform == "win32":
             self.set_limits(JOB_BREAKAWAY_OK)
 
 else:
+    import fcntl
+
     LONGEST_NAME = 255
     PROGRAM_SUFFIXES = ("",)
     rename = os.replace
@@ -396,8 +437,6 @@ else:
         return True
 
     def lock_file(fd: int, shared: bool, block: bool) -> bool:
-        import fcntl
-
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         try:
             fcntl.flock(fd, mode if block else mode | fcntl.LOCK_NB)
@@ -406,8 +445,6 @@ else:
         return True
 
     def unlock_file(fd: int) -> None:
-        import fcntl
-
         fcntl.flock(fd, fcntl.LOCK_UN)
 
     def pid_exists(pid: int) -> bool:
@@ -462,8 +499,6 @@ else:
             signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the launcher may have blocked some
 
         def wait(self, seconds: float) -> bool:
-            import select
-
             return bool(select.select([self.fd], [], [], seconds)[0] and os.read(self.fd, 4096))
 
     class Process:
@@ -567,7 +602,7 @@ else:
         def __init__(self, run_id: str, lock: int, rescue: list[str]) -> None:
             self.run_id, self.agent = run_id, 0
             self.code: int | None = None
-            guard_end, self.lifeline = os.pipe()
+            guard_end, _ = os.pipe()  # our end stays open until we die
             os.set_inheritable(lock, True)
             argv = ["/bin/sh", "-c", 'read _ <&1; exec "$@" >&2', "ai-cli-guard", *rescue]
             actions = [(os.POSIX_SPAWN_DUP2, guard_end, 1)]
@@ -623,7 +658,7 @@ def release_compiler_memory() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def private(path: str, flags: int) -> int:
+def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
@@ -663,7 +698,7 @@ def file_size(path: str) -> int:
 
 
 def append_file(path: str, data: bytes = b"") -> None:
-    with open(path, "ab", opener=private) as file:
+    with open(path, "ab", opener=open_private) as file:
         file.write(data)
 
 
@@ -693,7 +728,7 @@ def remove_folder(path: str) -> None:
 
 @contextmanager
 def locked(path: str) -> Iterator[None]:
-    with open(path, "ab", buffering=0, opener=private) as file:
+    with open(path, "ab", buffering=0, opener=open_private) as file:
         lock_file(file.fileno(), shared=False, block=True)
         try:
             yield
@@ -780,13 +815,16 @@ class Transcript:
     The caller takes `events` and `answer` away as they build up, so memory stays flat. `facts` is
     small, and is what the store keeps as the run's summary:
 
-    session_id      the agent's own
-    ended           True after its successful end marker, False after a failing one
+    session_id, usage, denied, extra        for the result; `extra` goes into agentOutput
+    ended           True after a successful end marker, False after a failing one
     error, hint     why it failed in its own words, and codes that help to tell the kind
     retrying, background_tasks, wake_at     what it is waiting for
-    usage, denied, extra                    tokens and cost, refused tools, more for agentOutput
+    session_usage   tokens of the whole session, from which the next run's are worked out
+    wrong_session   it began a new session in place of the one asked for
+    skipped         a line was too long to read
     """
 
+    has_end_marker = True  # otherwise the exit code alone tells success
     denial = r"(?!)"  # matches the output of a tool call that was refused
     noise = r"(?!)"  # matches lines of stderr that explain nothing
 
@@ -796,7 +834,8 @@ class Transcript:
         self.events: list[Json] = []
         self.answer: list[str] = []
         self.answer_restarted = False  # `answer` replaces what was taken before
-        self.tools: list[Json] | None = [] if keep_tools else None  # for verbose results
+        self.keep_tools = keep_tools
+        self.tools: list[Json] = []  # with their input and output, for verbose results
         self.open_calls: dict[str, tuple[Json, Json]] = {}
         self.prepare()
 
@@ -815,7 +854,7 @@ class Transcript:
     def read_stderr(self, line: str) -> None:
         """Take in one line of stderr, where some agents report retries and refusals."""
 
-    def pause(self, final: bool) -> None:
+    def flush(self, final: bool) -> None:
         """The agent has gone quiet or has ended: emit what was being held back."""
 
     def set_session(self, session_id: str) -> None:
@@ -827,7 +866,7 @@ class Transcript:
             self.answer, self.answer_restarted = [], True
         self.answer.append(text)
 
-    def resume(self) -> None:
+    def mark_working(self) -> None:
         """The model is at work, so any earlier retry or end marker is behind us."""
         for key in ("retrying", "hint", "ended", "error"):
             self.facts.pop(key, None)
@@ -868,7 +907,7 @@ class Transcript:
     ) -> None:
         call = describe_call(call_id, tool, given, server)
         entry = {**present(server=server), "tool": tool, "input": None, "output": None}
-        if self.tools is not None:
+        if self.keep_tools:
             entry["input"] = clip(given)
             self.tools.append(entry)
         self.open_calls[call_id] = (call, entry)
@@ -888,7 +927,7 @@ class Transcript:
         preview = output[:300] if isinstance(output, str) else ""
         if status == "failed" and re.search(self.denial, preview):
             self.deny(call["tool"])
-        if self.tools is not None:
+        if self.keep_tools:
             entry["output"] = clip(output)
         more.update(present(preview=preview))
         event = {"kind": "tool_call", "phase": "completed", **call, "status": status, **more}
@@ -898,19 +937,16 @@ class Transcript:
 
 def describe_call(call_id: str, tool: str, given: Any, server: str) -> Json:
     """The fields that a tool call's two events share."""
-    tool, name = tool[:200], tool[:200]
-    if not server and tool.startswith(("mcp_", "acm_")):
-        match = re.fullmatch(r"mcp__(.+?)__(.+)|mcp_([^_]+)_(.+)|(acm)_(.+)", tool)
-        server, name = filter(None, match.groups()) if match else ("", tool)
-    command = pick(given, str, "command").strip()
-    summary = one_line(command or (f"{server}.{name}" if server else tool), 201)
+    tool = name = tool[:200]
+    match = re.fullmatch(r"mcp__(.+?)__(.+)|mcp_([^_]+)_(.+)|(acm)_(.+)", tool)
+    if match and not server:
+        server, name = filter(None, match.groups())
+    command = " ".join(pick(given, str, "command").split())
+    summary = command or (f"{server}.{name}" if server else tool)
     path = pick(given, str, "file_path") or pick(given, str, "filePath")
-    return {
-        "tool": tool,
-        "summary": shorten(summary, 200),
-        **present(id=call_id[:200], server=server[:200], summary_truncated=len(summary) > 200),
-        **present(paths=[path] if path else pick(given, list, "paths")),
-    }
+    paths = [path] if path else [p for p in pick(given, list, "paths") if isinstance(p, str)]
+    more = present(id=call_id[:200], server=server[:200], summary_truncated=len(summary) > 200)
+    return {"tool": tool, "summary": shorten(summary, 200), **more, **present(paths=paths)}
 
 
 def describe_failure(facts: Json, stderr: str, noise: str, exit_code: int | None) -> Json:
@@ -935,7 +971,6 @@ def describe_failure(facts: Json, stderr: str, noise: str, exit_code: int | None
 # === 5. Agents ===================================================================================
 # One class for each CLI: how to start it, and how to read what it prints.
 
-ACCESS_LEVELS = ("read-only", "edit", "full")
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 AGENTS: dict[str, type[Agent]] = {}
 
@@ -966,13 +1001,16 @@ def option(flag: str, value: str) -> list[str]:
 class Agent(Transcript):
     """The class describes a CLI; an instance reads the output of one run of it."""
 
-    name = ""
+    name = title = ""
+    aliases: Json = {}  # built in, in the form of the config's
     models: tuple[str, ...] = ()  # listed by `models`; other names work too
     prefix = ""  # model names that begin so are routed here
+    pattern = discovery = ""  # if its models are the user's own: their form, and how to list them
     install = login = ""  # the commands that `doctor --deep` suggests
     enforces_access = True
     can_fork = True
     always_forks = False
+    uuid_sessions = False  # it takes any other id for the name of a new session
     folder_bound = False  # a session can only be continued in the folder where it began
     logs_on_failure = False  # failed results carry the raw logs even beside an answer
 
@@ -996,7 +1034,8 @@ class Agent(Transcript):
     @classmethod
     def session_problem(cls, launch: Launch) -> str:
         """Why a session that the store does not know would hang or silently start afresh."""
-        return ""
+        wrong = cls.uuid_sessions and not re.fullmatch(UUID, launch.session)
+        return "its session ids are UUIDs" if wrong else ""
 
     @classmethod
     def logged_in(cls, launch: Launch) -> bool | None:
@@ -1010,10 +1049,12 @@ class Agent(Transcript):
 
 
 class Claude(Agent):
-    name = "claude"
+    name, title = "claude", "Claude Code"
+    aliases = {"claude-ultra": {"model": "opus", "reasoning_effort": "max"}}
     models = ("sonnet", "sonnet[1m]", "opus", "opusplan", "fable", "haiku")
     install, login = "npm install -g @anthropic-ai/claude-code", "claude auth login"
     always_forks = True
+    has_result = False
     denial = r"No such tool available|[Pp]ermission to use .* denied"
 
     @classmethod
@@ -1069,7 +1110,7 @@ class Claude(Agent):
             self.read_result(event)
         elif kind in ("assistant", "user") and not event.get("is_api_error_message"):
             if kind == "assistant" and own:
-                self.resume()
+                self.mark_working()
             for block in pick(event, list, "message", "content"):
                 self.read_block(block, speaking=kind == "assistant" and own)
             if "scheduledFor" in pick(event, dict, "tool_use_result"):  # 0 cancels the wake-up
@@ -1077,7 +1118,7 @@ class Claude(Agent):
 
     def read_system(self, event: Json, subtype: str) -> None:
         if subtype == "init":  # also begins each later turn, after background work
-            self.resume()
+            self.mark_working()
         elif subtype == "api_retry":
             self.retry(f"{event.get('error_status') or 'no reply'}: {pick(event, str, 'error')}")
         elif subtype == "background_tasks_changed":
@@ -1087,7 +1128,7 @@ class Claude(Agent):
         kind = pick(block, str, "type")
         if kind == "text" and speaking:
             self.say(pick(block, str, "text"))
-            if not self.facts.get("answered"):  # until a result, all that was said is the answer
+            if not self.has_result:  # until a result, all that was said is the answer
                 self.set_answer(pick(block, str, "text"), append=True)
         elif kind == "tool_use":
             self.start_tool(pick(block, str, "id"), pick(block, str, "name"), block.get("input"))
@@ -1106,7 +1147,7 @@ class Claude(Agent):
             self.finish(True)
             if text:
                 self.set_answer(text)
-                self.facts["answered"] = True
+                self.has_result = True
         for denial in pick(event, list, "permission_denials"):
             self.deny(pick(denial, str, "tool_name"))
         inputs = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
@@ -1119,7 +1160,9 @@ class Claude(Agent):
 
 
 class Codex(Agent):
-    name, prefix = "codex", "gpt-"
+    name, title, prefix = "codex", "Codex", "gpt-"
+    aliases = {"codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"}}
+    uuid_sessions = True
     TOP_EFFORT = {
         "gpt-6-astra": "ultra",
         "gpt-5.4": "xhigh",
@@ -1182,10 +1225,6 @@ class Codex(Agent):
         return ["-s", sandbox, "--ignore-rules", *(word for s in settings for word in ("-c", s))]
 
     @classmethod
-    def session_problem(cls, launch: Launch) -> str:
-        return "" if re.fullmatch(UUID, launch.session) else "its session ids are UUIDs"
-
-    @classmethod
     def logged_in(cls, launch: Launch) -> bool | None:
         return bool(launch.env.get("CODEX_API_KEY")) or launch.ask("login", "status")[0] == 0
 
@@ -1217,7 +1256,7 @@ class Codex(Agent):
     def read_item(self, item: Json, done: bool) -> None:
         kind, call_id = pick(item, str, "type"), pick(item, str, "id")
         if kind != "error":  # those are warnings
-            self.resume()
+            self.mark_working()
         if kind == "agent_message" and done:
             self.say(pick(item, str, "text"))
             self.set_answer(pick(item, str, "text"))
@@ -1245,7 +1284,8 @@ class Codex(Agent):
 
 
 class Gemini(Agent):
-    name = prefix = "gemini"
+    name, title, prefix = "gemini", "Gemini", "gemini"
+    aliases = {"gemini-ultra": {"model": "gemini-3.1-pro-preview"}}
     models = (
         *("gemini-2.5-pro", "gemini-2.5-flash", "gemini-3.1-pro-preview", "gemini-3-pro-preview"),
         *("gemini-3-flash-preview", "gemini-3.8-flash", "gemini-3.5-flash-lite"),
@@ -1293,13 +1333,13 @@ class Gemini(Agent):
     def read(self, event: Json, kind: str) -> None:
         if kind == "message" and event.get("role") == "assistant":
             return self.read_fragment(pick(event, str, "content"))
-        self.pause(final=False)
+        self.flush(final=False)
         self.speaking = False
         call_id, status = pick(event, str, "tool_id"), pick(event, str, "status")
         if kind == "init":
             self.set_session(pick(event, str, "session_id"))
         elif kind == "tool_use":
-            self.resume()
+            self.mark_working()
             self.start_tool(call_id, pick(event, str, "tool_name"), event.get("parameters"))
         elif kind == "tool_result":
             self.end_tool(call_id, event.get("output"), status)["status"] = status
@@ -1314,7 +1354,7 @@ class Gemini(Agent):
         return None
 
     def read_fragment(self, text: str) -> None:
-        self.resume()
+        self.mark_working()
         self.fragments.append(text)
         if self.speaking:
             self.set_answer(text, append=True)
@@ -1322,9 +1362,9 @@ class Gemini(Agent):
             self.set_answer("".join(self.fragments))
             self.speaking = True
         if len(self.fragments) > 2000:  # an endless message must not fill memory
-            self.pause(final=False)
+            self.flush(final=False)
 
-    def pause(self, final: bool) -> None:
+    def flush(self, final: bool) -> None:
         self.say("".join(self.fragments))
         self.fragments = []
 
@@ -1338,10 +1378,9 @@ class Gemini(Agent):
 class PlainText(Agent):
     """An agent from the config whose whole stdout is its answer."""
 
-    enforces_access = can_fork = False
+    enforces_access = can_fork = has_end_marker = False
 
     def prepare(self) -> None:
-        self.facts["ended"] = None  # there is no end marker: the exit code decides
         self.gap: str | None = None  # white space, held back so that the answer comes out trimmed
 
     def read_stdout(self, line: bytes) -> None:
@@ -1361,7 +1400,8 @@ class PlainText(Agent):
 
 
 class Forge(PlainText):
-    name = "forge"
+    name, title = "forge", "Forge"
+    has_end_marker = uuid_sessions = True
     models = ("forge",)
     install, login = "npm install -g forgecode", "forge"
     noise = r"^[⠀-⣿]"  # its spinner
@@ -1371,14 +1411,9 @@ class Forge(PlainText):
     def arguments(cls, launch: Launch) -> list[str]:
         return [*launch.extra, "-C", launch.cwd, *option("--conversation-id", launch.session)]
 
-    @classmethod
-    def session_problem(cls, launch: Launch) -> str:
-        return Codex.session_problem(launch)
-
     def prepare(self) -> None:
-        self.gap = None
-        self.in_turn = False
-        self.commands = 0
+        super().prepare()
+        self.in_turn, self.commands, self.gave_up = False, 0, ""
 
     def read_text(self, line: str) -> None:
         match = re.match(self.TITLE, line)
@@ -1390,9 +1425,9 @@ class Forge(PlainText):
             if word == "Initialize" and self.record.get("resumes"):
                 self.facts["wrong_session"] = True
         elif word == "Finished" and detail == self.facts.get("session_id"):
-            self.pause(final=True)
+            self.flush(final=True)
             self.in_turn = False
-            self.finish(not self.facts.get("gave_up"), self.facts.get("gave_up", ""))
+            self.finish(not self.gave_up, self.gave_up)
         else:
             if title:
                 self.read_title(title)
@@ -1406,17 +1441,17 @@ class Forge(PlainText):
             return self.retry(title)
         self.facts.pop("retrying", None)
         if re.match(r"Maximum (request|tool failure)", title):  # `Finished` follows all the same
-            self.facts["gave_up"] = shorten(title, 300)
+            self.gave_up = shorten(title, 300)
         elif command := re.fullmatch(r"Execute \[(.*?)\] *(.*)", title):
-            self.pause(final=True)
+            self.flush(final=True)
             shell = command[1] if re.fullmatch(r"\S+", command[1]) else "shell"
             self.start_tool(f"forge_{self.commands}", shell, {"command": command[2]})
             self.commands += 1
         return None
 
-    def pause(self, final: bool) -> None:
-        for call_id in list(self.open_calls) if final else []:
-            self.end_tool(call_id, None, "unknown")
+    def flush(self, final: bool) -> None:
+        while final and self.open_calls:
+            self.end_tool(next(iter(self.open_calls)), None, "unknown")
 
     def read_stderr(self, line: str) -> None:
         title = re.search(self.TITLE, re.sub(ANSI_ESCAPE, "", line))
@@ -1425,7 +1460,8 @@ class Forge(PlainText):
 
 
 class OpenCode(Agent):
-    name, prefix = "opencode", "oc-"
+    name, title, prefix = "opencode", "OpenCode", "oc-"
+    pattern, discovery = "oc-<provider/model>", "opencode models"
     models = ("opencode",)
     install, login = "npm install -g opencode-ai", "opencode auth login"
     folder_bound = logs_on_failure = True
@@ -1434,7 +1470,7 @@ class OpenCode(Agent):
     @classmethod
     def model_flag(cls, model: str) -> str:
         if model != cls.name and not re.fullmatch(r"oc-[^/\s-][^/\s]*/\S+", model):
-            raise Error(f"{quote(model)} is not a model of OpenCode; write oc-PROVIDER/MODEL.")
+            raise Error(f"{quote(model)} is not a model of OpenCode; write {cls.pattern}.")
         return "" if model == cls.name else model.removeprefix(cls.prefix)
 
     @classmethod
@@ -1489,7 +1525,7 @@ class OpenCode(Agent):
         self.set_session(pick(event, str, "sessionID"))
         part = pick(event, dict, "part")
         if kind == "step_start":
-            self.resume()
+            self.mark_working()
         elif kind == "text" and pick(part, str, "text").strip():
             self.say(part["text"])
             self.set_answer(part["text"])
@@ -1525,15 +1561,12 @@ class OpenCode(Agent):
 
 
 FORMATS: dict[str, type[Agent]] = {**AGENTS, "text": PlainText}
+AGENT_TITLES = ", ".join(agent.title for agent in AGENTS.values())
 
 
 # === 6. Models and config ========================================================================
 
-BUILT_IN_ALIASES: Json = {
-    "claude-ultra": {"model": "opus", "reasoning_effort": "max"},
-    "codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"},
-    "gemini-ultra": {"model": "gemini-3.1-pro-preview"},
-}
+BUILT_IN_ALIASES = {k: v for agent in AGENTS.values() for k, v in agent.aliases.items()}
 NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_-]*"
 # Where installers put programs. A desktop app starts us with none of these on PATH.
 INSTALL_FOLDERS = (
@@ -1569,12 +1602,6 @@ def whole_number_setting(variable: str, default: int) -> int:
     return int(value or default)
 
 
-def log(message: str) -> None:
-    with suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or never was open
-        sys.stderr.write(f"ai-cli: {one_line(message, 2000)}\n")
-        sys.stderr.flush()
-
-
 class Backend:
     """An agent as the user has it: built in or from the config, with its program located."""
 
@@ -1584,7 +1611,7 @@ class Backend:
         self.name, self.built_in = name, name in AGENTS
         self.check(entry)
         self.format = name if self.built_in else entry.get("format", "text")
-        self.agent = AGENTS.get(name, PlainText)  # a new agent's flags are all in its command
+        self.adapter = AGENTS.get(name, PlainText)  # a new agent's flags are all in its command
         self.command: list[str] = entry.get("command", [name])
         self.extra: list[str] = self.command[1:] + entry.get("args", [])
         self.env: dict[str, str] = entry.get("env", {})
@@ -1652,7 +1679,7 @@ class Backend:
         installed = [name for name in AGENTS if Backend(name, {}).locate()["available"]]
         others = f", or give the model of an installed agent ({', '.join(installed)})"
         return (
-            f"The program {quote(command)} was not found; install it with `{self.agent.install}` "
+            f"The program {quote(command)} was not found; install it with `{self.adapter.install}` "
             f"or set {self.name.upper()}_CLI_NAME to its full path{others if installed else ''}."
         )
 
@@ -1709,6 +1736,10 @@ class Config:
     def aliases(self) -> Json:
         return {**BUILT_IN_ALIASES, **self.user_aliases}
 
+    @property
+    def custom_agents(self) -> list[str]:
+        return [name for name in self.agents if name not in AGENTS]
+
     def backend(self, name: str) -> Backend:
         try:
             if name not in AGENTS and (name in catalogue() or not re.fullmatch(NAME_PATTERN, name)):
@@ -1728,7 +1759,7 @@ class Config:
 
     def check_effort(self, model: str, effort: str) -> str:
         agent = AGENTS.get(self.route(model), PlainText)
-        agent.model_flag(model)
+        agent.model_flag(model)  # refuses a name of the wrong form
         effort, allowed = effort.strip().lower(), agent.efforts(model)
         if effort and effort not in allowed:
             remedy = (
@@ -1741,7 +1772,8 @@ class Config:
 
     def check_alias(self, name: str, entry: Any) -> Json:
         """Return an alias as `models` lists it."""
-        reserved = name in (Codex.name, *catalogue(), *self.agents) or name.startswith("oc-")
+        prefixes = tuple(agent.prefix for agent in AGENTS.values() if agent.pattern)
+        reserved = name in (Codex.name, *catalogue(), *self.agents) or name.startswith(prefixes)
         if reserved or not re.fullmatch(NAME_PATTERN, name):
             raise Error(
                 f"{quote(name)} cannot name an alias; use a letter, then letters, digits, _ or -, "
@@ -1777,26 +1809,12 @@ class Config:
         return alias.get("resolvesTo", model), alias.get("defaultReasoningEffort", "")
 
 
-def json_fault(text: str, error: ValueError) -> str:
-    """Name the usual causes of bad JSON, which the parser's own message does not."""
-    if not isinstance(error, json.JSONDecodeError):
-        return f"is not valid JSON ({error}); fix it"
-    before, after = text[: error.pos].rstrip(), text[error.pos :]
-    if not text.strip():
-        return "is empty; put {} in it"
-    if after.startswith(("//", "/*", "#")):
-        return f"has a comment on line {error.lineno}; remove it, since JSON allows none"
-    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
-        line = text.count("\n", 0, text.rindex(",", 0, error.pos + 1)) + 1
-        return f"has a trailing comma on line {line}; remove it"
-    return f"is not valid JSON ({error.msg}); fix line {error.lineno}, column {error.colno}"
-
-
 # === 7. Store ====================================================================================
 
-STORE_FORMAT = 1
+STORE_FORMAT = 1  # in every record, so that a later format can tell which to migrate
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
 BATCH_BYTES = 128 * 1024  # of log, between two saves of the summary
+KEY_STEM = LONGEST_NAME - 33  # what is kept of a key that needs a hash
 KNOWN_FOLDERS: dict[tuple[str, int], str] = {}  # spares a server the search for a pid
 
 
@@ -1829,7 +1847,7 @@ def file_key(text: str) -> str:
         return key
     import hashlib
 
-    return f"{key[: LONGEST_NAME - 33]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    return f"{key[:KEY_STEM]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
 
 def failure(kind: str, message: str, exit_code: int | None) -> Json:
@@ -1868,10 +1886,14 @@ class LogTail:
 
 
 class Fold:
-    """Turns a run's logs into its summary, answer and events, one batch at a time."""
+    """Turns a run's logs into its summary, answer and events, one batch at a time.
+
+    The summary is the transcript's facts, the size and checksum of the other two files, when the
+    agent `began`, and whether the fold is `final`.
+    """
 
     def __init__(self, run: Run, keep_tools: bool = False) -> None:
-        self.transcript = run.reader(run.record, keep_tools)
+        self.transcript = run.adapter(run.record, keep_tools)
         self.facts = self.transcript.facts
         self.stdout = LogTail(run.path("stdout.log"), LONGEST_LOG_LINE)
         self.stderr = LogTail(run.path("stderr.log"), MB)
@@ -1887,8 +1909,8 @@ class Fold:
             self.stamp()
         return before != (self.stdout.size, self.stdout.position, self.stderr.position)
 
-    def pause(self, final: bool) -> None:
-        self.transcript.pause(final)
+    def flush(self, final: bool) -> None:
+        self.transcript.flush(final)
         self.stamp()
 
     def stamp(self) -> None:
@@ -1899,22 +1921,31 @@ class Fold:
 
     def take(self, now: float) -> tuple[bytes, bytes, bool]:
         """Hand over the new events, the new answer text, and whether it replaces the old."""
-        import binascii
-
-        log, seen = self.transcript, timestamp(now)
-        events = b"".join(compact({"kind": e["kind"], "ts": seen, **e}) + b"\n" for e in log.events)
-        answer, restarted = "".join(log.answer).encode(errors="replace"), log.answer_restarted
-        log.events, log.answer, log.answer_restarted, self.stamped = [], [], False, 0
+        held, seen = self.transcript, timestamp(now)
+        lines = (compact({"kind": event["kind"], "ts": seen, **event}) for event in held.events)
+        events = b"".join(line + b"\n" for line in lines)
+        answer, restarted = "".join(held.answer).encode(errors="replace"), held.answer_restarted
+        held.events, held.answer, held.answer_restarted, self.stamped = [], [], False, 0
         if restarted:
-            self.facts.update(answer_bytes=0, answer_crc=0)
-        self.facts["answer_crc"] = binascii.crc32(answer, self.facts.get("answer_crc", 0))
-        self.facts["answer_bytes"] = self.facts.get("answer_bytes", 0) + len(answer)
-        self.facts["event_bytes"] = self.facts.get("event_bytes", 0) + len(events)
+            self.facts.pop("answer.txt", None)
+        for name, data in (("events.jsonl", events), ("answer.txt", answer)):
+            seal = self.facts.setdefault(name, {"size": 0, "crc": 0})
+            seal.update(size=seal["size"] + len(data), crc=binascii.crc32(data, seal["crc"]))
         return events, answer, restarted
 
 
 class Run:
-    """A stored run, ours or the npm tool's. Nothing read from its folder is trusted to be whole."""
+    """A stored run, ours or the npm tool's. Nothing read from its folder is trusted to be whole.
+
+    Its record has the npm tool's pid, toolType, model, workFolder, cwdKey and startTime, and:
+
+    format, marker, access, title           see STORE_FORMAT and Marker; the prompt's first words
+    resolved_model, effort, output, cwd     what was really run, its format, and where
+    max_seconds, idle_seconds, max_parallel, agent_max_parallel     its limits
+    resumes, in_place, session_usage        the session, whether unforked, and its tokens so far
+    follows, handoff_from, review_of        the address, or the pid, of the run before it
+    worktree, snapshot                      its worktree, and the commit that this run began at
+    """
 
     def __init__(self, folder: str, record: Json) -> None:
         self.folder, self.record = folder, record
@@ -1922,9 +1953,9 @@ class Run:
         self.marker = Marker(self.text("marker"))
         self.id = self.marker.ids[-1] if self.marker.ids else ""  # the npm tool's have none
         self.agent = self.text("toolType")
-        self.reader = FORMATS.get(self.text("output") or self.agent, PlainText)
+        self.adapter = FORMATS.get(self.text("output") or self.agent, PlainText)
         self.cwd = self.text("cwd") or self.text("workFolder")
-        self.ended: Json | None = None
+        self.last_outcome: Json | None = None
         self.rebuilt: dict[str, bytes] = {}
 
     @classmethod
@@ -1960,7 +1991,7 @@ class Run:
         return parse_object(read_bytes(self.path(name)))
 
     def open(self, name: str) -> IO[bytes]:
-        """Open a log or, once `facts` has vouched for them, the answer or the events."""
+        """Open a log or, once `refresh` has vouched for them, the answer or the events."""
         if name not in self.rebuilt:
             with suppress(FileNotFoundError):
                 return open(self.path(name), "rb")
@@ -1978,7 +2009,8 @@ class Run:
     def alive(self) -> bool:
         if self.id:
             return is_locked(self.path("lock"))
-        return self.record.get("status") == "running" and pid_exists(self.pid)
+        unfinished = self.record.get("status") == "running" and not self.has("exit-status.json")
+        return unfinished and pid_exists(self.pid)  # the npm tool's rule
 
     def recorded_outcome(self) -> Json | None:
         for name in ("exit-status.json", "meta.json"):
@@ -1994,12 +2026,19 @@ class Run:
 
         The supervisor writes the outcome and then unlocks, so we must look in the other order.
         """
-        if not self.ended and not (self.alive() and (self.id or not self.has("exit-status.json"))):
-            self.ended = self.recorded_outcome() or self.declare_lost()
-        return self.ended
+        if not self.last_outcome and not self.alive():
+            self.last_outcome = self.recorded_outcome() or self.declare_lost()
+        return self.last_outcome
 
     def status(self) -> str:
         return pick(self.outcome(), str, "status") or "running"
+
+    def error_kind(self) -> str:
+        return pick(self.outcome(), str, "error", "kind")
+
+    def usable_session(self) -> str:
+        """Its session, unless it failed to open one. Claude names even a session that it lacks."""
+        return "" if self.error_kind() == "session" else pick(self.refresh(), str, "session_id")
 
     def check_stored(self) -> None:
         """Cleanup may take the folder while we read, and what is missing then means nothing."""
@@ -2050,37 +2089,40 @@ class Run:
                 with suppress(OSError):
                     other.request_stop()
 
-    def facts(self) -> Json:
-        """The run's summary, rebuilt from the logs if it is absent, unfinished or damaged."""
+    def refresh(self) -> Json:
+        """Return the summary, and bring `last_outcome`, `answer` and `events` up to date with it.
+
+        They are rebuilt from the logs if they are absent, unfinished or damaged.
+        """
         ended, facts = self.outcome(), self.read("summary.json")
         self.rebuilt = {}
-        return facts if facts and (not ended or self.is_whole(facts)) else self.rebuild()
+        if facts and not ended:
+            return facts
+        whole = all(self.is_whole(name, facts) for name in ("answer.txt", "events.jsonl"))
+        return facts if whole and facts.get("final") else self.rebuild()
 
-    def is_whole(self, facts: Json) -> bool:
-        import binascii
-
-        answer, events = self.path("answer.txt"), self.path("events.jsonl")
-        sizes = (file_size(answer), file_size(events))
-        if not facts.get("final") or sizes != (facts.get("answer_bytes"), facts.get("event_bytes")):
+    def is_whole(self, name: str, facts: Json) -> bool:
+        """A large file is checked by size alone, so that a result costs the same for any log."""
+        size = file_size(self.path(name))
+        if size != dig(facts, name, "size"):
             return False
-        return sizes[0] > BATCH_BYTES or binascii.crc32(read_bytes(answer)) == facts.get(
-            "answer_crc"
-        )
+        return size > 16384 or binascii.crc32(read_bytes(self.path(name))) == facts[name].get("crc")
 
     def rebuild(self) -> Json:
-        fold, ended, written = Fold(self), bool(self.ended), time.time()
+        fold, ended, written = Fold(self), bool(self.last_outcome), time.time()
         with suppress(OSError):
             written = os.stat(self.path("stdout.log")).st_mtime
         while fold.advance(ended):
             pass
         if ended:
-            fold.pause(final=True)
+            fold.flush(final=True)
         events, answer, _ = fold.take(written)
         facts = {**fold.facts, "final": ended}
         self.rebuilt = {"events.jsonl": events, "answer.txt": answer}
-        with suppress(OSError):  # keeping it only saves the next reader the work
-            for name, data in [*self.rebuilt.items(), ("summary.json", compact(facts))] * ended:
-                replace_file(self.path(name), data)
+        if ended:
+            with suppress(OSError):  # keeping it only saves the next reader the work
+                for name, data in {**self.rebuilt, "summary.json": compact(facts)}.items():
+                    replace_file(self.path(name), data)
         return facts
 
     def answer(self, offset: int = 0, limit: int | None = None) -> str:
@@ -2102,17 +2144,18 @@ class Run:
     def tools(self, room: int | None) -> tuple[list[Json], bool]:
         """The calls with their input and output, read from the log; and whether that is all."""
         fold = Fold(self, keep_tools=True)
-        tools = fold.transcript.tools or []
-        fold.transcript.tools = tools
-        while fold.advance(bool(self.ended)):
-            fold.transcript.events.clear()
-            fold.transcript.answer.clear()
-            if room is not None and len(compact(clip(tools, 2000))) > room:
-                return tools, False
-        return tools, True
+        held = fold.transcript
+        while fold.advance(final=bool(self.last_outcome)):
+            held.events.clear()
+            held.answer.clear()
+            if room is not None and len(compact(clip(held.tools, 2000))) > room:
+                return held.tools, False
+        return held.tools, True
 
     def diagnose(self, facts: Json, exit_code: int | None) -> Json:
-        return describe_failure(facts, self.tail("stderr.log", 16384), self.reader.noise, exit_code)
+        return describe_failure(
+            facts, self.tail("stderr.log", 16384), self.adapter.noise, exit_code
+        )
 
     def previous(self) -> Run | None:
         return Run.at(self.text("follows"))
@@ -2197,11 +2240,7 @@ def session_runs(session_id: str) -> Iterator[Run]:
 
 
 def session_owner(session_id: str) -> Run | None:
-    """The newest run that really had the session, rather than one that failed to open it."""
-    for run in session_runs(session_id):
-        if dig(run.outcome(), "error", "kind") != "session" and run.facts().get("session_id"):
-            return run
-    return None
+    return next((run for run in session_runs(session_id) if run.usable_session()), None)
 
 
 def remove_run(run: Run) -> bool:
@@ -2220,24 +2259,16 @@ def remove_run(run: Run) -> bool:
 
 def remove_debris() -> None:
     """Clear what a killed launch or cleanup left, and the folders that hold no runs."""
-    root = state_path("cwds")
     with store_lock():
-        active_runs()
-        for key in list_folder(root):
-            for name in list_folder(os.path.join(root, key)):
-                folder = os.path.join(root, key, name)
-                unborn = all(
-                    os.path.exists(os.path.join(folder, file)) == expected
-                    for file, expected in (
-                        ("meta.json", False),
-                        ("run.json", False),
-                        ("queued", True),
-                    )
-                )
-                if unborn or re.fullmatch(r"\d+\.removed-[0-9a-f]{16}", name):
-                    remove_folder(folder)
+        active_runs()  # drops the tickets of those that have ended
+        for folder in list(run_folders()):
+            unborn = not any(os.path.exists(f"{folder}/{n}.json") for n in ("run", "meta"))
+            trash = re.search(r"\d\.removed-[0-9a-f]{16}$", folder)
+            if trash or (unborn and os.path.exists(f"{folder}/queued")):
+                remove_folder(folder)
+        for key in list_folder(state_path("cwds")):
             with suppress(OSError):
-                os.rmdir(os.path.join(root, key))
+                os.rmdir(state_path("cwds", key))
 
 
 # === 8. Worktrees ================================================================================
@@ -2248,6 +2279,7 @@ GIT_SETTINGS = (  # our plumbing runs none of the user's hooks, and needs no ide
     *("user.name=ai-cli", "user.email=ai-cli@localhost", "commit.gpgSign=false"),
     *("merge.directoryRenames=false", "submodule.recurse=false", "core.quotePath=false"),
 )
+WORKTREES_LOCK = "worktrees.lock"  # held to apply, to discard, or to start a run in an old one
 CHANGE_NAMES = {"A": "added", "D": "deleted", "R": "renamed"}
 
 
@@ -2386,7 +2418,7 @@ class Worktree:
         changes = self.git.changes(base, tree)
         theirs = self.git.commit(tree, base)
         with staged(self.root) as git:
-            self.stage_hidden(git, self.touched_paths(base, tree))
+            self.stage_hidden(git, self.applicable_paths(base, tree))
             ours = git.commit(git("write-tree"), base)
             flags = ("--write-tree", "--name-only", "--no-messages", "-z")
             code, output, complaint = git.attempt("merge-tree", *flags, ours, theirs)
@@ -2401,7 +2433,7 @@ class Worktree:
         self.git("update-ref", self.ref, theirs)
         return changes
 
-    def touched_paths(self, base: str, tree: str) -> list[str]:
+    def applicable_paths(self, base: str, tree: str) -> list[str]:
         fields = self.git("diff-tree", "-r", "-z", base, tree).split("\0")
         for modes, path in zip(fields[::2], fields[1::2], strict=False):
             if modes.split()[1] == "160000":  # git holds only a pointer to such a folder's files
@@ -2471,7 +2503,6 @@ def interpreter(entry: str, *arguments: str) -> list[str]:
 
 def start_supervisor(job: Json) -> Run:
     """Hand a job to a new supervisor, and return the run once it is in the store."""
-    import marshal
     import subprocess
     import tempfile
 
@@ -2509,7 +2540,7 @@ def supervise(job: Json) -> None:
         os.write(1, compact(reply) + b"\n")
     if supervisor:
         os.dup2(2, 1)
-        supervisor.see_through()
+        supervisor.run_to_end()
     os._exit(0)
 
 
@@ -2525,19 +2556,15 @@ def refuse_clash(record: Json, active: list[Run]) -> None:
     """With the store locked: turn away a run that cannot go beside those that are going."""
     if sum(run.has("queued") for run in active) >= LONGEST_QUEUE:
         raise Error(f"The queue is full, at {LONGEST_QUEUE} runs; wait for some, or kill some.")
+    remedy = "wait for that run or kill it, then try again."
     if record.get("in_place"):
-        for other in session_runs(record["resumes"]):
-            if other.alive():
-                raise Error(
-                    f"The session {record['resumes']} is busy in run {other.pid}; "
-                    "wait for that run or kill it, then try again."
-                )
-    for other in active if record.get("worktree") and record["access"] != "read-only" else []:
-        if (
-            other.record.get("worktree") == record["worktree"]
-            and other.marker.access != "read-only"
-        ):
-            raise Error(f"Run {other.pid} is writing in that worktree; wait for it, or kill it.")
+        for other in filter(Run.alive, session_runs(record["resumes"])):
+            raise Error(f"The session {record['resumes']} is busy in run {other.pid}; {remedy}")
+    if record.get("worktree") and record["access"] != "read-only":
+        for other in active:
+            shared = other.record.get("worktree") == record["worktree"]
+            if shared and other.marker.access != "read-only":
+                raise Error(f"Run {other.pid} is writing in that worktree; {remedy}")
 
 
 def lane(run: Run) -> tuple[int, str]:
@@ -2553,8 +2580,8 @@ def blocker(run: Run, active: list[Run]) -> Run | None:
         limit = pick(candidate.record, int, "agent_max_parallel")
         return 0 < limit <= sum(other.agent == candidate.agent for other in working)
 
-    ids = [other.id for other in peers]
-    for other in reversed(peers[: ids.index(run.id)] if run.id in ids else []):
+    earlier = list(itertools.takewhile(lambda other: other.id != run.id, peers))
+    for other in reversed(earlier):
         if other not in working and (other.agent == run.agent or not at_agent_limit(other)):
             return other
     full = len(working) >= run.record["max_parallel"] or at_agent_limit(run)
@@ -2586,7 +2613,7 @@ class Supervisor:
             self.fold = Fold(self.run)
             try:
                 self.publish()
-                self.take_post()
+                self.arm()
                 self.take_turn([*active, self.run])
             except (Error, OSError):
                 remove_folder(self.run.folder)
@@ -2595,7 +2622,9 @@ class Supervisor:
     def publish(self) -> None:
         """Lock the run and fill its folder. Readers see it from the last two files on."""
         run = self.run
-        self.lock = private(os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT)
+        self.lock = open_private(
+            os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT
+        )
         lock_file(self.lock, shared=False, block=True)
         logs = {"stdoutPath": run.path("stdout.log"), "stderrPath": run.path("stderr.log")}
         meta = {**run.record, **logs, "prompt": self.job.pop("prompt"), "status": "running"}
@@ -2608,7 +2637,7 @@ class Supervisor:
         replace_file(run.path("meta.json"), compact(meta))
         replace_file(run.path("run.json"), compact(run.record))
 
-    def take_post(self) -> None:
+    def arm(self) -> None:
         with open(self.run.path("stderr.log"), "ab") as errors:
             os.dup2(errors.fileno(), 2)
         self.bell = Bell(self.run.path("bell"))
@@ -2642,19 +2671,18 @@ class Supervisor:
         with suppress(OSError):
             append_file(run.path("child-pid"), b"%d\n" % pid)
 
-    def see_through(self) -> None:
+    def run_to_end(self) -> None:
         try:
-            outcome = self.wait_in_queue() or self.watch()
+            ending = self.wait_in_queue() or self.watch()
         except Error as error:
-            outcome = failure("agent", str(error), 1)
+            ending = failure("agent", str(error), 1)
         while self.catch_up(final=True):
             pass
-        self.fold.pause(final=True)
+        self.fold.flush(final=True)
         self.fold.facts["final"] = True
         self.save()
+        outcome = self.judge(ending) if isinstance(ending, int) else ending
         record_changes(self.run)
-        if "status" not in outcome:
-            outcome = self.judge(outcome["exitCode"])
         duration = {"duration_sec": round(self.clock, 2)} if self.started else {}
         self.run.record_outcome({**outcome, **duration})
         remove_file(self.ticket)
@@ -2685,45 +2713,49 @@ class Supervisor:
                     wake_queue()
         return None
 
-    def watch(self) -> Json:
-        """Follow the agent until it exits or must be stopped. An exit is left to be judged."""
+    def watch(self) -> int | Json:
+        """Follow the agent. Return its exit code or, if it had to be stopped, the outcome."""
         last_tick, last_output, last_busy = time.monotonic(), 0.0, 0.0
         while True:
             now = time.monotonic()
             self.clock += min(now - last_tick, 2)  # a longer gap means that we were suspended
             last_tick = now
             code, stopped = self.tree.exit_code(), self.stop_request()
-            if code is not None and not (stopped and code):
-                return {"exitCode": code}
+            if code == 0 or (code and not stopped):  # a clean exit beats a late kill
+                return code
             if output := self.catch_up(final=False):
                 last_output = self.clock
-            quiet = self.clock - last_output
-            if quiet > 1 and not output:
-                self.fold.pause(final=False)
+            elif self.clock - last_output > 1:
+                self.fold.flush(final=False)
                 if self.fold.transcript.events:
                     self.save()
             if output or not self.has_finished():
                 last_busy = self.clock
-            if stopped := stopped or self.over_limit(quiet):
-                self.run.stop_nested()
-                self.tree.stop(nested=True)
+            quiet = self.clock - last_output
+            if stopped := stopped or self.session_failure() or self.over_limit(quiet):
+                self.stop_everything()
                 return stopped
             if self.clock - last_busy > LINGER_SECONDS:
                 self.tree.stop(nested=False)
-                return {"exitCode": 0}
+                return 0
             if not output:
                 time_left = self.run.record.get("max_seconds", FOREVER) - self.clock
                 self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
 
+    def stop_everything(self) -> None:
+        self.run.stop_nested()
+        self.tree.stop(nested=True)
+
     def has_finished(self) -> bool:
         facts = self.fold.facts
         pending = facts.get("background_tasks") or facts.get("wake_at", 0) > time.time()
-        return facts.get("ended") is not None and not pending
+        return "ended" in facts and not pending
+
+    def session_failure(self) -> Json | None:
+        message = f"The agent has no session {self.run.text('resumes')}; check the id."
+        return failure("session", message, 1) if self.fold.facts.get("wrong_session") else None
 
     def over_limit(self, quiet: float) -> Json | None:
-        if self.fold.facts.get("wrong_session"):
-            message = f"The agent has no session {self.run.text('resumes')}; check the id."
-            return failure("session", message, 1)
         for name, spent in (("max_seconds", self.clock), ("idle_seconds", quiet)):
             if spent > (limit := self.run.record.get(name, FOREVER)):
                 return failure("timeout", f"The run was stopped at its {name} of {limit:g}.", 143)
@@ -2754,13 +2786,12 @@ class Supervisor:
 
     def judge(self, code: int) -> Json:
         facts = self.fold.facts
-        if facts.get("wrong_session"):
-            return self.over_limit(0) or {}
-        if code == 0 and facts.get("ended", False) is not False:
+        if wrong := self.session_failure():
+            return wrong
+        if code == 0 and (facts.get("ended") or not self.run.adapter.has_end_marker):
             return {"status": "completed", "exitCode": 0}
         if -code in STOP_SIGNALS:
-            self.run.stop_nested()
-            self.tree.stop(nested=True)
+            self.stop_everything()
             return failure("killed", f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
         if code < 0:
             self.tree.stop(nested=False)
@@ -2814,7 +2845,7 @@ def digest(last: Run) -> str:
 
 
 def retell(run: Run, room: int) -> str:
-    run.facts()
+    run.refresh()
     calls = (event for event, _ in run.events() if event.get("phase") == "completed")
     steps: dict[str, None] = {}
     for call in calls:
@@ -2867,9 +2898,9 @@ class Plan:
         self.given = arguments
         self.record: Json = {"format": STORE_FORMAT}
         self.source = self.find_source()
-        self.carried = self.source.record if self.source else {}
-        if "session_id" in arguments:  # a bare session brings its agent and access, no more
-            self.carried = {}
+        self.reviewing = "review" in arguments
+        # A bare session brings its agent and its access; the rest carries over only from a pid.
+        self.carried = self.source.record if self.source and "session_id" not in arguments else {}
         self.folder = self.find_folder()
         self.prompt = self.read_prompt()
         self.backend = self.choose_model(Config())
@@ -2906,7 +2937,7 @@ class Plan:
             raise UsageError("Give either prompt or prompt_file, not both.")
         if path:
             prompt = read_text(os.path.join(self.folder, path), "prompt file", LONGEST_PROMPT)
-        elif not prompt and "review" not in self.given:
+        elif not prompt and not self.reviewing:
             raise UsageError("The prompt is missing or blank; give prompt or prompt_file.")
         try:
             size = len(prompt.encode())
@@ -2929,7 +2960,7 @@ class Plan:
             model, default_effort = config.resolve(requested)
             agent = config.route(model)
             carried = pick(self.carried, str, "effort")
-            if source and source.agent == agent and carried in source.reader.efforts(model):
+            if source and source.agent == agent and carried in source.adapter.efforts(model):
                 default_effort = default_effort or carried
         backend = config.backend(agent)
         self.record.update(toolType=agent, output=backend.format)
@@ -2940,13 +2971,13 @@ class Plan:
     def choose_access(self) -> None:
         """Also the marker, which passes the access and the nesting limit on."""
         access = self.given.get("access") or (self.source.marker.access if self.source else "full")
-        if "review" in self.given:
+        if self.reviewing:
             if self.given.get("access", "read-only") != "read-only":
                 raise UsageError(f"A review is read-only; omit the access {quote(access)}.")
             access = "read-only"
         parent = enclosing_run()
         access = min(access, parent.access, key=ACCESS_LEVELS.index)
-        if access != "full" and not self.backend.agent.enforces_access:
+        if access != "full" and not self.backend.adapter.enforces_access:
             able = ", ".join(name for name, agent in AGENTS.items() if agent.enforces_access)
             raise Error(f"{self.backend.name} cannot be held to {access} access; use {able}.")
         deepest = whole_number_setting("AI_CLI_MAX_DEPTH", parent.max_depth or 3)
@@ -2963,11 +2994,11 @@ class Plan:
         launch = self.backend.launch(self.folder)
         if not self.given.get("worktree", bool(self.carried.get("worktree"))):
             return start_supervisor(self.job(launch, awaited))
-        with store_lock("worktrees.lock"):  # so that it is not applied or discarded meanwhile
+        with store_lock(WORKTREES_LOCK):  # so that it is not applied or discarded meanwhile
             inherited = Worktree.of(self.source) if self.source and self.carried else None
             if inherited and is_within(os.path.realpath(self.folder), inherited.root):
                 return start_supervisor(self.job(launch, awaited, inherited))
-        if "review" in self.given and "worktree" not in self.given:
+        if self.reviewing and "worktree" not in self.given:  # it was discarded: read the folder
             return start_supervisor(self.job(launch, awaited))
         worktree = Worktree.create(self.folder)
         try:
@@ -2984,12 +3015,12 @@ class Plan:
             record.update(
                 worktree={"id": worktree.id, "root": worktree.root}, snapshot=worktree.base()
             )
-        launch.model = self.backend.agent.model_flag(record.get("resolved_model", ""))
+        launch.model = self.backend.adapter.model_flag(record.get("resolved_model", ""))
         launch.model = launch.model if self.backend.built_in else ""
         launch.effort, launch.access = record.get("effort", ""), record["access"]
         launch.scratch = state_path("settings")
-        text = self.review_text() if "review" in self.given else self.continue_session(launch)
-        argv = safe_command([launch.program, *self.backend.agent.arguments(launch)])
+        text = self.review_text() if self.reviewing else self.continue_session(launch)
+        argv = safe_command([launch.program, *self.backend.adapter.arguments(launch)])
         launch.env[MARKER_VARIABLE] = record["marker"]
         if launch.env.get("AI_CLI_STATE_DIR"):  # a relative one would move with the folder
             launch.env["AI_CLI_STATE_DIR"] = state_path()
@@ -3004,7 +3035,7 @@ class Plan:
         )
         stdin = text.encode(errors="replace")
         job = {"record": record, "argv": argv, "env": launch.env, "awaited": awaited}
-        return {**job, "prompt": text if "review" in self.given else self.prompt, "stdin": stdin}
+        return {**job, "prompt": text if self.reviewing else self.prompt, "stdin": stdin}
 
     def review_text(self) -> str:
         assert self.source
@@ -3016,9 +3047,9 @@ class Plan:
 
     def continue_session(self, launch: Launch) -> str:
         """Resume or fork the session if that works, else hand over. Returns the agent's input."""
-        source, agent = self.source, self.backend.agent
+        source, agent = self.source, self.backend.adapter
         asked = self.given.get("session_id", "")
-        launch.session = asked or (self.session_of(source) if source else "")
+        launch.session = asked or (source.usable_session() if source else "")
         problem = self.session_problem(launch)
         if source:
             self.record["follows"] = source.address
@@ -3031,16 +3062,11 @@ class Plan:
             launch.fork = agent.always_forks or (agent.can_fork and not asked)
             self.record.update(resumes=launch.session, in_place=not launch.fork)
             if latest := session_owner(launch.session):
-                self.record.update(present(session_usage=latest.facts().get("session_usage")))
+                self.record.update(present(session_usage=latest.refresh().get("session_usage")))
         return self.prompt
 
-    @staticmethod
-    def session_of(run: Run) -> str:
-        unusable = dig(run.outcome(), "error", "kind") == "session"
-        return "" if unusable else pick(run.facts(), str, "session_id")
-
     def session_problem(self, launch: Launch) -> str:
-        source, agent = self.source, self.backend.agent
+        source, agent = self.source, self.backend.adapter
         if not launch.session or not self.backend.built_in:
             return "it has no sessions; use follow_up"
         if not source:
@@ -3050,10 +3076,9 @@ class Plan:
         return ""
 
 
-# === 11. Operations ==============================================================================
-# Each is declared once. The MCP tools, the commands and the library all come from OPERATIONS.
+# === 11. Calls ===================================================================================
+# A request in progress, whoever made it: how it waits, and how its reply is made to fit.
 
-PEEK_EVENTS = 50
 WATCHERS: dict[str, set[Call]] = {}  # by run address: the calls that wait for its end
 
 
@@ -3090,7 +3115,7 @@ class Call:
         began = time.monotonic()
         deadline, next_report = began + seconds, began + self.tick
         yield
-        watched = [watch(run, self) for run in runs if run.id and not run.ended]
+        watched = [watch(run, self) for run in runs if run.id and not run.last_outcome]
         if not all(run.id for run in runs):  # the npm tool's runs hold no lock to wait on
             step = min(step, 0.1)
         try:
@@ -3122,7 +3147,6 @@ class Call:
 
 def watch(run: Run, call: Call) -> set[Call]:
     """Wake `call` when the run ends. Waiters share one thread, which a timeout cannot leak."""
-    import threading
 
     def wait_for_end() -> None:
         with suppress(OSError):
@@ -3147,7 +3171,8 @@ def wait_for(
     return any(enough([run.outcome() for run in runs]) for _ in call.ticks(runs, seconds))
 
 
-# --- Declaring an operation ---
+# === 12. Declarations ============================================================================
+# An operation is declared once. Its MCP tool, its command and their checks all come from that.
 
 
 class Param:
@@ -3155,6 +3180,7 @@ class Param:
 
     KINDS: Json = {  # the JSON Schema, and the words for what is expected
         "text": ({"type": "string"}, "text"),
+        "prose": ({"type": "string"}, "text"),  # never goes into an argv, so it may hold a NUL
         "flag": ({"type": "boolean"}, "true or false"),
         "number": ({"type": "number"}, "a number"),
         "whole": ({"type": "number"}, "a whole number"),
@@ -3173,9 +3199,12 @@ class Param:
         choices: Sequence[str] = (),
         within: tuple[float, float] = (0, 2**53),
         only: str = "",  # "mcp" or "shell"
+        shell_about: str = "",  # where what a model is told would mislead a person
+        never_empty: bool = False,  # in the shell, where an empty value otherwise counts as none
     ) -> None:
         self.name, self.kind, self.about, self.required = name, kind, about, required
         self.choices, self.within, self.only = choices, within, only
+        self.shell_about, self.never_empty = shell_about or about, never_empty or bool(choices)
         self.flags = (flags or f"--{name.replace('_', '-')}").split()
         self.flags += [f"--{name}"] if "_" in name else []
 
@@ -3187,8 +3216,8 @@ class Param:
         if self.choices and value not in self.choices:
             hint = suggestion(str(value)[:50], self.choices, f"use {', '.join(self.choices)}.")
             raise UsageError(f"{label} cannot be {quote(value)}; {hint}")
-        if self.kind == "text" and isinstance(value, str):
-            if "\0" in value and self.name != "prompt":
+        if self.kind in ("text", "prose") and isinstance(value, str):
+            if "\0" in value and self.kind == "text":
                 raise UsageError(f"{label} has a NUL character in {quote(value)}; remove it.")
             return value if value.strip() else None
         if self.kind == "flag" and isinstance(value, bool):
@@ -3208,8 +3237,18 @@ class Param:
 class Operation:
     """Decorates a handler. An operation with no `tool` is for the shell alone, and vice versa."""
 
-    def __init__(self, tool: str, command: str, about: str, *params: Param, **hints: bool) -> None:
+    def __init__(
+        self,
+        tool: str,
+        command: str,
+        about: str,
+        *params: Param,
+        shell_about: str = "",
+        strict: bool = False,
+        **hints: bool,
+    ) -> None:
         self.tool, self.command, self.about, self.params = tool, command, about, params
+        self.shell_about, self.strict = shell_about or about, strict
         self.hints = {f"{name}Hint": value for name, value in hints.items()}
 
     def __call__(self, handler: Callable[[Call, Json], Any]) -> Operation:
@@ -3222,8 +3261,8 @@ class Operation:
 
     def perform(self, call: Call, given: Json, side: str = "mcp") -> Any:
         params = {param.name: param for param in self.params_for(side)}
-        for name in given if self is start_run else ():  # a misspelt access must not mean full
-            if name not in params:
+        for name in given:
+            if self.strict and name not in params:
                 hint = suggestion(name[:50], params, f"use {', '.join(params)}.")
                 raise UsageError(f"{self.tool} has no argument {quote(name)}; {hint}")
         arguments = {}
@@ -3238,21 +3277,21 @@ class Operation:
 
 
 OPERATIONS: list[Operation] = []
-PID = Param("pid", "pid", flags="PID", required=True)
+PID = Param("pid", "pid", flags="PID", required=True, never_empty=True)
 PIDS = Param("pids", "pids", flags="PID...", required=True)
 VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
 
 
-# --- Results ---
+# === 13. Results =================================================================================
 
 
 class Result:
     """A run's result object, which can be rendered at any size."""
 
     def __init__(self, run: Run, room: int | None, verbose: bool = False, offset: int = 0) -> None:
-        self.run, self.verbose, self.offset = run, verbose, offset
-        self.facts = run.facts()
-        self.outcome = run.ended or {"status": "running", "exitCode": None}
+        self.run, self.room, self.verbose, self.offset = run, room, verbose, offset
+        self.facts = run.refresh()
+        self.outcome = run.last_outcome or {"status": "running", "exitCode": None}
         self.message = run.answer(offset, None if room is None else room + 1)
         self.tools, self.all_tools = run.tools(room) if verbose else ([], True)
         extra = pick(self.facts, dict, "extra")
@@ -3260,11 +3299,10 @@ class Result:
         self.answered = bool(self.message or (offset and run.answer(0, 1)))
         self.has_output = self.answered or bool(self.tools or present(**extra))
         failed = self.outcome["status"] == "failed"
-        raw = not self.has_output or (failed and run.reader.logs_on_failure)
-        size = None if room is None else room + 1
-        self.logs = {name: run.tail(f"{name}.log", size) for name in ("stdout", "stderr") if raw}
+        raw = not self.has_output or (failed and run.adapter.logs_on_failure)
+        self.logs = {name: run.tail(f"{name}.log", room) for name in ("stdout", "stderr") if raw}
         self.prompt = run.prompt() if verbose else ""
-        self.changes = run.read("changes.json") if run.ended else {}
+        self.changes = run.read("changes.json") if run.last_outcome else {}
         self.rest = self.details(failed)
         run.check_stored()
 
@@ -3273,7 +3311,7 @@ class Result:
         rest: Json = {}
         if failed:
             rest["error"] = pick(outcome, dict, "error") or run.diagnose(facts, outcome["exitCode"])
-        if not run.ended:
+        if not run.last_outcome:
             wake_at, began = pick(facts, float, "wake_at"), pick(facts, float, "began")
             rest.update(
                 present(
@@ -3318,7 +3356,8 @@ class Result:
             mark("tools", "stdout.log", tools is not self.tools or not self.all_tools)
         for name, text in self.logs.items():
             result[name] = text[max(len(text) - cap, 0) :]
-            mark(name, f"{name}.log", len(text) > cap or file_size(run.path(f"{name}.log")) > cap)
+            unread = self.room is not None and file_size(run.path(f"{name}.log")) > self.room
+            mark(name, f"{name}.log", unread or len(text) > cap)
         result.update(self.rest)
         if "error" in result:
             message = pick(result, str, "error", "message")
@@ -3357,7 +3396,7 @@ def leading(items: list[Json], cap: int) -> list[Json]:
     return kept
 
 
-def deliver(call: Call, results: list[Result], timed_out: bool = False) -> list[Json]:
+def render_results(call: Call, results: list[Result], timed_out: bool = False) -> list[Json]:
     """Render results within the call's room, and note which have now been read whole."""
 
     def flag(rendered: Iterable[Json]) -> list[Json]:
@@ -3369,10 +3408,12 @@ def deliver(call: Call, results: list[Result], timed_out: bool = False) -> list[
         reply = flag(result.outline() for result in results)
     for result, rendered in zip(results, reply, strict=True):
         whole = "agent" in rendered and "next_offset" not in rendered
-        if result.run.ended and whole and not call.cancelled:
+        if result.run.last_outcome and whole and not call.cancelled:
             remove_file(result.run.path("unread"))
     return reply
 
+
+# === 14. Operations ==============================================================================
 
 # --- Starting, listing and waiting ---
 
@@ -3380,27 +3421,48 @@ def deliver(call: Call, results: list[Result], timed_out: bool = False) -> list[
 @Operation(
     "run",
     "run",
-    "Start a coding agent (Claude Code, Codex, Gemini, Forge, OpenCode) in the background and "
+    f"Start a coding agent ({AGENT_TITLES}) in the background and "
     "return its pid. It sees only the prompt and outlives this client. For parallel work start "
     "several, then wait for them all; give each a worktree if they edit one repository.",
-    Param("prompt", "text", "The whole task.", "PROMPT... --prompt"),
+    Param("prompt", "prose", "The whole task.", "PROMPT... --prompt"),
     Param("prompt_file", "text", "A file that holds the prompt."),
     Param(
         "workFolder",
         "text",
         "Where the agent works. Required, except with follow_up or review.",
         "--cwd --workFolder --work-folder",
+        shell_about="Where the agent works; default: the current folder.",
     ),
-    Param("model", "text", "Picks the agent too; default Claude.", "--model -m"),
+    Param(
+        "model",
+        "text",
+        "Picks the agent too; default Claude.",
+        "--model -m",
+        shell_about="A model or alias from `ai-cli models`. It picks the agent too; default Claude.",
+    ),
     Param("reasoning_effort", "text", "Claude, Codex: low, medium, high, xhigh; some max, ultra."),
     Param("session_id", "text", "Continue this session."),
-    Param("wait", "flag", "Wait for the answer. If it comes back running, wait for the pid."),
-    Param("follow_up", "pid", "Ended run to continue, with its settings; any model may take over."),
-    Param("review", "pid", "Ended run whose diff a new read-only agent reviews."),
+    Param(
+        "wait",
+        "flag",
+        "Wait for the answer. If it comes back running, wait for the pid.",
+        shell_about="Wait, and print the answer.",
+    ),
+    Param(
+        "follow_up",
+        "pid",
+        "Ended run to continue, with its settings; any model may take over.",
+        never_empty=True,
+    ),
+    Param("review", "pid", "Ended run whose diff a new read-only agent reviews.", never_empty=True),
     Param("access", "text", "Default full: no approvals, no sandbox.", choices=ACCESS_LEVELS),
     Param("worktree", "flag", "Work in a private copy of the repository; apply it later."),
     Param("max_seconds", "number", "Stop after this long.", within=(0.001, 2**53)),
     Param("idle_seconds", "number", "Stop after this long silent.", within=(0.001, 2**53)),
+    Param("quiet", "flag", "Print just the pid.", "--quiet -q", only="shell"),
+    shell_about="Start an agent in the background. With no prompt given, it is read from stdin. "
+    "Under --wait, Ctrl-C kills the run.",
+    strict=True,  # a misspelt `access` must not mean full access
     destructive=True,
 )
 def start_run(call: Call, arguments: Json) -> Json:
@@ -3409,7 +3471,7 @@ def start_run(call: Call, arguments: Json) -> Json:
     call.started(run)
     if awaited:
         ended = wait_for(call, [run], call.patience)
-        return deliver(call, [Result(run, call.room)], timed_out=not ended)[0]
+        return render_results(call, [Result(run, call.room)], timed_out=not ended)[0]
     message = f"{run.agent} is working in the background; wait for pid {run.pid} to get its answer."
     return {"pid": run.pid, "status": "started", "agent": run.agent, "message": message} | present(
         queued=run.has("queued"),
@@ -3452,7 +3514,7 @@ def own_runs(call: Call) -> list[Run]:
 def runs_under_our_folder() -> Iterator[Run]:
     with suppress(FileNotFoundError):
         here = os.path.realpath(os.getcwd())
-        for run in filter(None, map(Run.load, run_folders(spell(here)[: LONGEST_NAME - 33]))):
+        for run in filter(None, map(Run.load, run_folders(spell(here)[:KEY_STEM]))):
             if is_within(os.path.realpath(run.text("workFolder")), here):
                 yield run
 
@@ -3468,7 +3530,7 @@ def list_row(run: Run) -> Json:
         "startTime": run.text("startTime"),
         "prompt": run.text("title") or one_line(run.text("prompt"), 60),
         **present(queued=status == "running" and run.has("queued")),
-        **present(error_kind=dig(run.ended, "error", "kind")),
+        **present(error_kind=dig(run.last_outcome, "error", "kind")),
     }
 
 
@@ -3479,11 +3541,14 @@ def list_row(run: Run) -> Json:
     PID,
     VERBOSE,
     Param("offset", "whole", "The next_offset of a message that was cut."),
+    shell_about="Print a run's status and its answer so far.",
     readOnly=True,
 )
 def get_result(call: Call, arguments: Json) -> Json:
     run, offset = find_run(arguments["pid"]), arguments.get("offset", 0)
-    return deliver(call, [Result(run, call.room, arguments.get("verbose", False), offset)])[0]
+    return render_results(call, [Result(run, call.room, arguments.get("verbose", False), offset)])[
+        0
+    ]
 
 
 @Operation(
@@ -3495,6 +3560,9 @@ def get_result(call: Call, arguments: Json) -> Json:
     Param("timeout", "number", "Seconds; default 180, 0 for no limit."),
     Param("any", "flag", "Return as soon as one has ended."),
     VERBOSE,
+    Param("check", "flag", "Exit with 1 if a run has failed.", only="shell"),
+    shell_about="Wait for runs and print their answers. Exits with 124 at the timeout, and leaves "
+    "the runs going then or on Ctrl-C.",
     readOnly=True,
 )
 def wait_for_runs(call: Call, arguments: Json) -> list[Json]:
@@ -3505,10 +3573,12 @@ def wait_for_runs(call: Call, arguments: Json) -> list[Json]:
     seconds, enough = arguments.get("timeout", 180) or FOREVER, any if arguments.get("any") else all
     ended = wait_for(call, list(runs.values()), seconds, enough)
     results = {pid: Result(run, call.room, verbose) for pid, run in runs.items()}
-    return deliver(call, [results[pid] for pid in pids], timed_out=not ended)
+    return render_results(call, [results[pid] for pid in pids], timed_out=not ended)
 
 
 # --- Looking on ---
+
+PEEK_EVENTS = 50
 
 
 class Window:
@@ -3530,7 +3600,7 @@ class Window:
         except Error as error:
             self.error = str(error)
             return
-        stored = pick(self.run.facts(), int, "event_bytes")
+        stored = pick(self.run.refresh(), int, "events.jsonl", "size")
         if position is None:  # what the agent wrote before now is old, even if not yet folded
             position, self.old_output = stored, file_size(self.run.path("stdout.log"))
         with self.run.open("events.jsonl") as file:
@@ -3544,15 +3614,15 @@ class Window:
         if not self.run:
             return False
         ring(self.run.path("bell"))  # a supervisor that is idle reads the log only now and then
-        self.run.facts()
-        for event, after in self.run.events(self.position) if not self.full else ():
+        self.run.refresh()
+        for event, after in self.run.events(self.position):
+            if self.full:
+                break
             self.position = after
             wanted = event["kind"] == "message" or self.with_tools
             if wanted and pick(event, int, "at") > self.old_output:
                 self.found.append(({k: v for k, v in event.items() if k in self.SHOWN}, after))
-                if self.full:
-                    break
-        return not self.run.ended
+        return not self.run.last_outcome
 
     @property
     def full(self) -> bool:
@@ -3568,7 +3638,7 @@ class Window:
         for index, event in enumerate(events):
             if run and len(text := pick(event, str, "text")) > cap:
                 events[index] = {**event, "text": text[:cap], "full_text": run.path("events.jsonl")}
-        status = (pick(run.ended, str, "status") or "running") if run else "not_found"
+        status = (pick(run.last_outcome, str, "status") or "running") if run else "not_found"
         return {
             "pid": self.pid,
             "agent": run.agent if run else None,
@@ -3592,7 +3662,14 @@ def parse_cursor(cursor: str) -> dict[int, int]:
     "peek",
     "Watch runs for a few seconds and return what they say meanwhile.",
     PIDS,
-    Param("peek_time_sec", "whole", "Seconds, 1 to 60; default 10.", "--time", within=(1, 60)),
+    Param(
+        "peek_time_sec",
+        "whole",
+        "Seconds, 1 to 60; default 10.",
+        "--time",
+        within=(1, 60),
+        never_empty=True,
+    ),
     Param("include_tool_calls", "flag", "Show tool calls too."),
     Param("cursor", "text", 'The last reply\'s cursor, to miss nothing, or "start".'),
     readOnly=True,
@@ -3636,13 +3713,13 @@ def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
     yield {"kind": "prompt", "ts": run.text("startTime"), "text": run.prompt()}
     for _ in call.ticks([run], FOREVER if arguments.get("follow") else 0, step=0.1):
         ring(run.path("bell"))
-        run.facts()
+        run.refresh()
         for event, after in run.events(position):
             position = after
             yield {key: value for key, value in event.items() if key != "at"}
-        if run.ended:
+        if run.last_outcome:
             break
-    yield {"kind": "status", "pid": run.pid, "status": "running", **(run.ended or {})}
+    yield {"kind": "status", "pid": run.pid, "status": "running", **(run.last_outcome or {})}
 
 
 # --- Stopping and tidying ---
@@ -3667,7 +3744,7 @@ def kill_run(call: Call, arguments: Json) -> Json:
         if not wait_for(Call(), [run], 5 * GRACE_SECONDS):  # even if the caller is in a hurry
             message = "The run has been told to stop but has not yet; its supervisor may be paused."
             return {"pid": run.pid, "status": "running", "message": message}
-        if dig(run.ended, "error", "kind") == "killed":
+        if run.error_kind() == "killed":
             return {"pid": run.pid, "status": "terminated", "message": "The run was stopped."}
     return {"pid": run.pid, "status": run.status(), "message": "The run had already ended."}
 
@@ -3677,7 +3754,15 @@ def kill_run(call: Call, arguments: Json) -> Json:
     "cleanup",
     "Delete the ended runs that this server started, results included.",
     Param("pids", "pids", flags="PID...", only="shell"),
-    Param("older_than", "text", "Only those that ended this long ago: 30m, 12h, 7d.", only="shell"),
+    Param(
+        "older_than",
+        "text",
+        "Only those that ended this long ago: 30m, 12h, 7d.",
+        only="shell",
+        never_empty=True,
+    ),
+    shell_about="Delete ended runs: all, or those named. Unless named, a run started over MCP or "
+    "with --wait stays until its result has been read.",
     destructive=True,
     idempotent=True,
     openWorld=False,
@@ -3702,7 +3787,7 @@ def clean_up(call: Call, arguments: Json) -> Json:
             elif remove_run(run):
                 removed.append(run.pid)
     remove_debris()
-    message = f"Removed {len(removed)} run{'s' * (len(removed) != 1)} and kept {len(kept)}."
+    message = f"Removed {counted(len(removed), 'run')} and kept {len(kept)}."
 
     def reply(count: int) -> Json:
         listed = {"removed": len(removed), "removedPids": removed[:count], "message": message}
@@ -3728,86 +3813,6 @@ def reason_to_keep(run: Run, spare_unread: bool) -> str:
     if Worktree.of(run):
         return "its worktree has not been discarded"
     return "its result has not been read" if spare_unread and run.has("unread") else ""
-
-
-# --- Worktrees ---
-
-
-def worktree_of(pid: int) -> Worktree:
-    run = find_run(pid)
-    if worktree := Worktree.of(run):
-        return worktree
-    if run.record.get("worktree"):
-        raise Error(f"The worktree of run {pid} was discarded; start a new run to get another.")
-    raise Error(f"Run {pid} has no worktree; its changes are in {run.text('workFolder')}.")
-
-
-@contextmanager
-def idle_worktree(pid: int) -> Iterator[Worktree]:
-    with store_lock("worktrees.lock"):
-        worktree = worktree_of(pid)
-        for other in ticket_holders():
-            if dig(other.record, "worktree", "id") == worktree.id and not other.outcome():
-                raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
-        yield worktree
-
-
-@Operation("", "diff", "Print the changes in a run's worktree as a patch.", PID)
-def diff_worktree(call: Call, arguments: Json) -> Json:
-    worktree = worktree_of(arguments["pid"])
-    base, tree = worktree.base(), worktree.current()
-    changes, patch = worktree.git.changes(base, tree), worktree.git.patch(base, tree, not call.room)
-    text = patch[: call.room].decode(errors="replace" if call.room else "surrogateescape")
-    whole = {"pid": arguments["pid"], "changes": changes, "diff": text}
-    if call.room is None or (len(patch) <= call.room and call.fits(whole)):
-        return whole
-    replace_file(path := worktree.path + ".patch", patch)
-
-    def part(cap: int) -> Json:
-        cut = {"changes": leading(changes, cap // 3), "diff": text[:cap]}
-        return {**whole, **cut, "truncated": {"diff": path}}
-
-    return call.fit(part, call.room)
-
-
-@Operation("", "apply", "Merge a run's worktree into your files, or change nothing.", PID)
-def apply_worktree(call: Call, arguments: Json) -> Json:
-    with idle_worktree(arguments["pid"]) as worktree:
-        changes = worktree.apply()
-    count = f"{len(changes)} change{'s' * (len(changes) != 1)}"
-    message = f"Applied {count} to {worktree.root}. The worktree stays until it is discarded."
-
-    def reply(shown: int) -> Json:
-        applied = {"pid": arguments["pid"], "status": "applied", "message": message}
-        return {**applied, "changes": changes[:shown], **present(truncated=shown < len(changes))}
-
-    return call.fit(reply, len(changes))
-
-
-@Operation("", "discard", "Delete a run's worktree, with any changes not yet applied.", PID)
-def discard_worktree(call: Call, arguments: Json) -> Json:
-    with idle_worktree(arguments["pid"]) as worktree:
-        worktree.discard()
-    if os.path.exists(worktree.home):
-        raise Error(f"Some files in {worktree.home} could not be deleted; remove them by hand.")
-    return {"pid": arguments["pid"], "status": "discarded", "message": "The worktree was deleted."}
-
-
-WORKTREE_ACTIONS = {op.command: op for op in (diff_worktree, apply_worktree, discard_worktree)}
-
-
-@Operation(
-    "worktree",
-    "",
-    "For a run with a worktree: diff shows its changes; apply merges them into the user's files, "
-    "or on a conflict changes nothing; discard deletes the worktree.",
-    PID,
-    Param("action", "text", required=True, choices=tuple(WORKTREE_ACTIONS)),
-    destructive=True,
-    openWorld=False,
-)
-def act_on_worktree(call: Call, arguments: Json) -> Any:
-    return WORKTREE_ACTIONS[arguments["action"]].handler(call, arguments)
 
 
 # --- Agents, models and aliases ---
@@ -3846,7 +3851,7 @@ def doctor(call: Call, arguments: Json) -> Json:
 
 def examine(backend: Backend) -> Json:
     """Ask a CLI about itself. What it prints of its login is never shown: it may hold a key."""
-    found, agent = backend.locate(), backend.agent
+    found, agent = backend.locate(), backend.adapter
     if not found["available"]:
         install = f"Install it: {agent.install}" if agent.install else "Install its program."
         return {**found, "nextStep": found.get("error") or install}
@@ -3869,14 +3874,16 @@ def examine(backend: Backend) -> Json:
 @Operation("models", "models", "List model names and aliases.", readOnly=True)
 def list_models(call: Call, arguments: Json) -> Json:
     config = Config()
-    opencode = {"explicitPrefix": OpenCode.prefix, "explicitPattern": "oc-<provider/model>"}
-    opencode_more = {"discoveryCommand": "opencode models", "modelsAreDynamic": True}
     listed = config.list_aliases()
-    rest = {
-        **{name: list(agent.models) for name, agent in AGENTS.items()},
-        **present(customAgents=[name for name in config.agents if name not in AGENTS]),
-        "dynamicModelBackends": {"opencode": {**opencode, **opencode_more}},
-    }
+    rest: Json = {name: list(agent.models) for name, agent in AGENTS.items()}
+    rest.update(present(customAgents=config.custom_agents), dynamicModelBackends={})
+    for agent in (agent for agent in AGENTS.values() if agent.pattern):
+        rest["dynamicModelBackends"][agent.name] = {
+            "explicitPrefix": agent.prefix,
+            "explicitPattern": agent.pattern,
+            "discoveryCommand": agent.discovery,
+            "modelsAreDynamic": True,
+        }
 
     def reply(count: int) -> Json:
         cut = present(truncated=count < len(config.aliases) and config.path)
@@ -3901,7 +3908,11 @@ def list_aliases(call: Call, arguments: Json) -> Json:
     ALIAS_NAME,
     Param("model", "text", flags="MODEL", required=True),
     Param(
-        "effort", "text", "Its default effort.", "--effort --reasoning-effort --reasoning_effort"
+        "effort",
+        "text",
+        "Its default effort.",
+        "--effort --reasoning-effort --reasoning_effort",
+        never_empty=True,
     ),
 )
 def add_alias(call: Call, arguments: Json) -> Json:
@@ -3930,12 +3941,93 @@ def remove_alias(call: Call, arguments: Json) -> Json:
     return removed | present(restoredDefault=restored)
 
 
-# --- The library ---
+# --- Worktrees ---
+
+
+def worktree_of(pid: int) -> Worktree:
+    run = find_run(pid)
+    if worktree := Worktree.of(run):
+        return worktree
+    if run.record.get("worktree"):
+        raise Error(f"The worktree of run {pid} was discarded; start a new run to get another.")
+    raise Error(f"Run {pid} has no worktree; its changes are in {run.text('workFolder')}.")
+
+
+@contextmanager
+def idle_worktree(pid: int) -> Iterator[Worktree]:
+    with store_lock(WORKTREES_LOCK):
+        worktree = worktree_of(pid)
+        for other in ticket_holders():
+            if dig(other.record, "worktree", "id") == worktree.id and not other.outcome():
+                raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
+        yield worktree
+
+
+@Operation("", "diff", "Print the changes in a run's worktree as a patch.", PID)
+def diff_worktree(call: Call, arguments: Json) -> Json:
+    worktree = worktree_of(arguments["pid"])
+    base, tree = worktree.base(), worktree.current()
+    changes, patch = worktree.git.changes(base, tree), worktree.git.patch(base, tree, not call.room)
+    text = patch[: call.room].decode(errors="replace" if call.room else "surrogateescape")
+    whole = {"pid": arguments["pid"], "changes": changes, "diff": text}
+    if call.room is None or (len(patch) <= call.room and call.fits(whole)):
+        return whole
+    replace_file(path := worktree.path + ".patch", patch)
+
+    def part(cap: int) -> Json:
+        cut = {"changes": leading(changes, cap // 3), "diff": text[:cap]}
+        return {**whole, **cut, "truncated": {"diff": path}}
+
+    return call.fit(part, call.room)
+
+
+@Operation("", "apply", "Merge a run's worktree into your files, or change nothing.", PID)
+def apply_worktree(call: Call, arguments: Json) -> Json:
+    with idle_worktree(arguments["pid"]) as worktree:
+        changes = worktree.apply()
+    count = counted(len(changes), "change")
+    message = f"Applied {count} to {worktree.root}. The worktree stays until it is discarded."
+
+    def reply(shown: int) -> Json:
+        applied = {"pid": arguments["pid"], "status": "applied", "message": message}
+        return {**applied, "changes": changes[:shown], **present(truncated=shown < len(changes))}
+
+    return call.fit(reply, len(changes))
+
+
+@Operation("", "discard", "Delete a run's worktree, with any changes not yet applied.", PID)
+def discard_worktree(call: Call, arguments: Json) -> Json:
+    with idle_worktree(arguments["pid"]) as worktree:
+        worktree.discard()
+    if os.path.exists(worktree.home):
+        raise Error(f"Some files in {worktree.home} could not be deleted; remove them by hand.")
+    return {"pid": arguments["pid"], "status": "discarded", "message": "The worktree was deleted."}
+
+
+WORKTREE_ACTIONS = {op.command: op for op in (diff_worktree, apply_worktree, discard_worktree)}
+
+
+@Operation(
+    "worktree",
+    "",
+    "For a run with a worktree: diff shows its changes; apply merges them into the user's files, "
+    "or on a conflict changes nothing; discard deletes the worktree.",
+    PID,
+    Param("action", "text", required=True, choices=tuple(WORKTREE_ACTIONS)),
+    destructive=True,
+    openWorld=False,
+)
+def act_on_worktree(call: Call, arguments: Json) -> Any:
+    return WORKTREE_ACTIONS[arguments["action"]].handler(call, arguments)
+
+
+# === 15. Library =================================================================================
 
 
 def run(
     prompt: str | None = None,
     *,
+    prompt_file: str | None = None,
     cwd: str | os.PathLike[str] | None = None,
     model: str | None = None,
     reasoning_effort: str | None = None,
@@ -3972,20 +4064,18 @@ def kill(pid: int) -> dict[str, Any]:
     return dict(kill_run.perform(Call(), {"pid": pid}))
 
 
-# === 12. JSON-RPC and MCP ========================================================================
+# === 16. JSON-RPC and MCP ========================================================================
 # A tools server on two byte streams, for both eras of the protocol.
 
 MODERN = "2026-07-28"  # stateless: each request names its revision
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # opened by `initialize`
 META = "io.modelcontextprotocol/"
 LONGEST_MESSAGE = 64 * MB
-PARSE_ERROR, INVALID_REQUEST, NO_METHOD, BAD_PARAMS, INTERNAL = (
-    -32700,
-    -32600,
-    -32601,
-    -32602,
-    -32603,
-)
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+NO_METHOD = -32601
+BAD_PARAMS = -32602
+INTERNAL = -32603
 BAD_VERSION = -32022
 CLOSING_SECONDS = 2.5  # for the requests that are under way when the input ends
 
@@ -3995,7 +4085,11 @@ class RpcError(Exception):
 
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
-        self.body = {"code": code, "message": message, **({} if data is None else {"data": data})}
+        self.code, self.data = code, data
+
+
+def rpc_error(code: int, message: str, data: Any = None) -> Json:
+    return {"error": {"code": code, "message": message, **({} if data is None else {"data": data})}}
 
 
 def is_id(value: Any) -> bool:
@@ -4058,8 +4152,6 @@ class Server:
     announces_changes = False
 
     def __init__(self) -> None:
-        import threading
-
         self.lock = threading.Condition()  # over the output and `requests`
         self.requests: set[Request] = set()
         self.subscriptions: set[Request] = set()
@@ -4101,9 +4193,11 @@ class Server:
             request.interrupt(cancel=False)
         with self.lock:
             self.lock.wait_for(lambda: not self.requests, CLOSING_SECONDS)
-            late = RpcError(INTERNAL, "The server shut down first; the call may have taken effect.")
+            late = rpc_error(
+                INTERNAL, "The server shut down first; the call may have taken effect."
+            )
             for request in list(self.requests):
-                request.close({"error": late.body})
+                request.close(late)
             self.output = None
 
     def send(self, message: Any) -> None:
@@ -4122,7 +4216,7 @@ class Server:
         self.send({"jsonrpc": "2.0", "method": method, **present(params=params)})
 
     def refuse(self, code: int, message: str) -> None:
-        self.send({"jsonrpc": "2.0", "error": RpcError(code, message).body})
+        self.send({"jsonrpc": "2.0", **rpc_error(code, message)})
 
     def receive(self, line: bytes) -> None:
         try:
@@ -4161,8 +4255,8 @@ class Server:
         named = {"id": message["id"]} if is_id(dig(message, "id")) else {}
         sound = named and isinstance(method, str) and message.get("jsonrpc") == "2.0"
         if not sound or (in_batch and method == "initialize"):
-            error = RpcError(INVALID_REQUEST, 'A request needs jsonrpc "2.0", an id and a method.')
-            return deliver({"jsonrpc": "2.0", **named, "error": error.body})
+            error = rpc_error(INVALID_REQUEST, 'A request needs jsonrpc "2.0", an id and a method.')
+            return deliver({"jsonrpc": "2.0", **named, **error})
         request = Request(self, message, deliver)
         with self.lock:
             self.requests.add(request)
@@ -4181,17 +4275,15 @@ class Server:
             if (answer := step(request)) is not None:
                 self.finish(request, answer)
         except RpcError as error:
-            request.close({"error": error.body})
+            request.close(rpc_error(error.code, str(error), error.data))
         except (Error, OSError) as error:
             if request.method == "tools/call":
                 self.finish(request, tool_result(shorten(explain(error), 5000), failed=True))
             else:
-                request.close({"error": RpcError(INTERNAL, explain(error)).body})
+                request.close(rpc_error(INTERNAL, explain(error)))
         except Exception as error:  # a bug must cost one request, not the server
             log(f"{request.method} failed with {type(error).__name__}")
-            request.close(
-                {"error": RpcError(INTERNAL, f"ai-cli failed: {type(error).__name__}.").body}
-            )
+            request.close(rpc_error(INTERNAL, f"ai-cli failed: {type(error).__name__}."))
 
     def finish(self, request: Request, answer: Json) -> None:
         if request.revision == MODERN:
@@ -4216,8 +4308,6 @@ class Server:
 
     def dispatch(self, request: Request) -> Json | None:
         """Answer at once, or return None and leave the answer to a thread."""
-        import threading
-
         if not isinstance(request.params, dict):
             raise RpcError(BAD_PARAMS, "params must be an object.")
         if request.method == "initialize":
@@ -4284,7 +4374,7 @@ class Server:
             self.notify("notifications/tools/list_changed", {"_meta": meta})
 
 
-# === 13. Agent server ============================================================================
+# === 17. Agent server ============================================================================
 
 REPLY_BYTES = 32_000
 TOOL_LIST_BYTES = 6000  # every conversation pays for it
@@ -4302,7 +4392,7 @@ class ToolCall(Call):
 
     def report(self, runs: list[Run]) -> None:
         self.reports += 1
-        going = [str(run.pid) for run in runs if not run.ended]
+        going = [str(run.pid) for run in runs if not run.last_outcome]
         message = f"Running: {', '.join(going[:20])}"
         self.request.progress({"progress": self.reports, "message": message})
 
@@ -4314,7 +4404,6 @@ class AgentServer(Server):
         super().__init__()
         self.own_runs: dict[int, str] = {}
         self.tools = {operation.tool: operation for operation in OPERATIONS if operation.tool}
-        self.tools["worktree"] = self.tools.pop("worktree")  # after those of the npm tool
 
     def instructions(self) -> str:
         return (
@@ -4324,18 +4413,18 @@ class AgentServer(Server):
         )
 
     def list_tools(self, request: Request) -> Json:
-        tools = [describe_tool(operation) for operation in self.tools.values()]
+        tools = {name: describe_tool(operation) for name, operation in self.tools.items()}
         names = [*BUILT_IN_ALIASES]
         with suppress(Error):  # a broken config is reported by the tools that need it
             config = Config()
-            names = [*config.aliases, *(name for name in config.agents if name not in AGENTS)]
-        model = tools[0]["inputSchema"]["properties"]["model"]
-        listed = " ".join([*catalogue(), "oc-PROVIDER/MODEL"])
-        model["description"] += f" Such as: {listed}. Aliases: "
-        spare = TOOL_LIST_BYTES - len(json.dumps(tools, separators=(",", ":"))) - 250  # envelope
+            names = [*config.aliases, *config.custom_agents]
+        model = tools[start_run.tool]["inputSchema"]["properties"]["model"]
+        patterns = [agent.pattern for agent in AGENTS.values() if agent.pattern]
+        model["description"] += f" Such as: {' '.join(catalogue() + patterns)}. Aliases: "
+        spare = TOOL_LIST_BYTES - len(compact(tools)) - 150  # the rest is for the envelope
         aliases = " ".join(name for name in names if re.fullmatch(NAME_PATTERN, name))
         model["description"] += shorten(aliases, spare)
-        return {"tools": tools}
+        return {"tools": list(tools.values())}
 
     def call_tool(self, request: Request, name: str, arguments: Json) -> Json:
         if name not in self.tools:
@@ -4357,7 +4446,7 @@ def describe_tool(operation: Operation) -> Json:
     return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
 
 
-# === 14. Qodalis settings ========================================================================
+# === 18. Qodalis settings ========================================================================
 
 MCP_PATH = "/api/qcli/mcp"
 SESSIONS_PATH = "/api/v1/qcli/sessions"
@@ -4424,7 +4513,8 @@ def normalize_url(given: str, variable: str) -> str:
     segments: list[str] = []
     for segment in path.split("/")[1:]:
         dots = segment.lower().replace("%2e", ".")
-        segments = segments[:-1] if dots == ".." else segments + [segment] * (dots != ".")
+        if dots != ".":
+            segments = segments[:-1] if dots == ".." else [*segments, segment]
     path = re.sub(f"(?i){MCP_PATH}$", "", "".join(f"/{s}" for s in segments).rstrip("/"))
     suffix = "" if port in (None, 443 if parts.scheme == "https" else 80) else f":{port}"
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{suffix}{path.rstrip('/')}"
@@ -4530,9 +4620,11 @@ def load_proxy_config(
     return ProxyConfig(with_env_file(os.environ if env is None else env, env_file))
 
 
-# === 15. Qodalis client ==========================================================================
+# === 19. Qodalis client ==========================================================================
 
 TOOLS_TTL_SECONDS = 60
+IDLE_SECONDS = 30  # after which a connection is not used again
+IDLE_SECONDS_FOR_WRITES = 0.8  # a server that closed it just as we sent would leave us in doubt
 MOST_PAGES = 1000
 MOST_REJECTIONS = 3  # of one password, over all starts; the server locks the account at 5
 UNKNOWN_OUTCOME = "The call may have run and was not sent again; check before you repeat it."
@@ -4588,10 +4680,18 @@ class TimedReader(io.RawIOBase):
 
 
 class Pool:
-    """A urllib opener that keeps connections alive, and has no handler for redirects."""
+    """Kept-alive connections to the server, and the urllib opener that leads to them."""
 
     def __init__(self, config: ProxyConfig) -> None:
-        import threading
+        self.config, self.lock = config, threading.Lock()
+        self.idle: list[tuple[http.client.HTTPConnection, float]] = []
+        self.tls: ssl.SSLContext | None = None
+        self.host = config.url.split("/")[2]
+
+    @cached_property
+    def opener(self) -> urllib.request.OpenerDirector:
+        """It picks the HTTPS proxy, then hands the request back to its exchange. urllib's own
+        handlers would close each connection, and would carry the token along a redirect."""
         import urllib.request
 
         class KeptAlive(urllib.request.BaseHandler):
@@ -4600,21 +4700,16 @@ class Pool:
 
             https_open = http_open
 
-        self.config, self.lock = config, threading.Lock()
-        self.idle: list[tuple[http.client.HTTPConnection, float]] = []
-        self.tls: ssl.SSLContext | None = None
-        self.host = config.url.split("/")[2]
-        self.opener = urllib.request.OpenerDirector()
-        self.opener.add_handler(KeptAlive())
+        opener = urllib.request.OpenerDirector()
+        opener.add_handler(KeptAlive())
         # Only TLS goes through a proxy, which could read the token in a plain request.
         local = re.fullmatch(r"((.+\.)?localhost\.?|127(\.\d+){3}|\[::1\])(:\d+)?", self.host)
-        if config.url.startswith("https") and not local:
+        if self.config.url.startswith("https") and not local:
             proxies = present(https=urllib.request.getproxies().get("https"))
-            self.opener.add_handler(urllib.request.ProxyHandler(proxies))
+            opener.add_handler(urllib.request.ProxyHandler(proxies))
+        return opener
 
     def take(self, newer_than: float) -> http.client.HTTPConnection | None:
-        import select
-
         with self.lock:
             while self.idle:
                 connection, since = self.idle.pop()
@@ -4631,7 +4726,9 @@ class Pool:
                 self.idle.pop(0)[0].close()
 
     def empty(self) -> None:
-        self.take(newer_than=FOREVER)
+        with self.lock:
+            while self.idle:
+                self.idle.pop()[0].close()
 
     def new(self, request: urllib.request.Request, seconds: float) -> http.client.HTTPConnection:
         import http.client
@@ -4657,10 +4754,12 @@ class Pool:
 class Exchange:
     """One HTTP request and its reply, within one deadline. Another thread may abort it."""
 
-    def __init__(self, pool: Pool, setting: str, limit: int, repeatable: bool = True) -> None:
-        self.pool, self.url = pool, pool.config.url
-        self.setting, self.limit, self.repeatable = setting, limit, repeatable
-        self.deadline = time.monotonic() + limit / 1000
+    def __init__(self, pool: Pool, repeatable: bool = True, opening: bool = False) -> None:
+        config = pool.config
+        self.pool, self.url, self.repeatable = pool, config.url, repeatable
+        self.setting = "QCLI_CONNECTION_TIMEOUT" if opening else "QCLI_REQUEST_TIMEOUT"
+        self.limit = config.connection_timeout if opening else config.request_timeout
+        self.deadline = time.monotonic() + self.limit / 1000
         self.connection: http.client.HTTPConnection | None = None
         self.response: http.client.HTTPResponse | None = None
         self.socket: socket.socket | None = None
@@ -4679,7 +4778,6 @@ class Exchange:
             raise self.classify(error) from None
 
     def classify(self, error: Exception) -> RemoteError:
-        import errno
         import http.client
         import ssl
 
@@ -4693,6 +4791,7 @@ class Exchange:
             limit = self.pool.config.connection_timeout
             reason = f"no connection within {min(limit, self.limit)} ms, "
             reason += "QCLI_CONNECTION_TIMEOUT" if limit <= self.limit else self.setting
+            # Worded as a dropped connection, but never tried again.
             return RemoteError("unreachable", str(Dropped(self.url, reason, False)))
         if isinstance(error, TimeoutError):
             message = f"{self.url} did not answer within {self.limit} ms; raise {self.setting}"
@@ -4704,9 +4803,10 @@ class Exchange:
         ):
             remedy = "check the port, and http or https, in QCLI_URL."
             return RemoteError("http", f"{self.url} did not answer in its protocol; {remedy}")
-        code = errno.errorcode.get(getattr(error, "errno", 0) or 0)
-        plain = code and not isinstance(error, ssl.SSLError)
-        return Dropped(self.url, code if code and plain else one_line(str(error), 200), self.sent)
+        number = 0 if isinstance(error, ssl.SSLError) else getattr(error, "errno", 0)
+        return Dropped(
+            self.url, errno.errorcode.get(number) or one_line(str(error), 200), self.sent
+        )
 
     def request(self, method: str, url: str, headers: Json, body: bytes | None) -> int:
         """Send a request, following redirects that keep its body and stay on the server."""
@@ -4738,9 +4838,9 @@ class Exchange:
     def open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
         import http.client
 
-        # A server may close an idle connection just as we send, which leaves a write in doubt.
         now, self.sent = time.monotonic(), False
-        self.connection = connection = self.pool.take(now - (30 if self.repeatable else 0.8))
+        oldest = IDLE_SECONDS if self.repeatable else IDLE_SECONDS_FOR_WRITES
+        self.connection = connection = self.pool.take(now - oldest)
         if not connection:
             seconds = min(self.pool.config.connection_timeout / 1000, self.deadline - now)
             self.connection = connection = self.pool.new(request, max(seconds, 0.001))
@@ -4755,7 +4855,7 @@ class Exchange:
             self.sent = True
         reader: Any = TimedReader(sock, self.deadline)
         factory: Any = lambda _, **named: http.client.HTTPResponse(reader, **named)  # noqa: E731
-        connection.response_class = factory
+        connection.response_class = factory  # the one way to have it read through `reader`
         self.response = connection.getresponse()
         del connection.response_class
         return self.response
@@ -4833,8 +4933,6 @@ class SharedAttempt:
     """Callers that arrive while an attempt is under way get its outcome, and make no other."""
 
     def __init__(self) -> None:
-        import threading
-
         self.lock = threading.Lock()
         self.last: tuple[Any, Exception | None] = (None, None)
 
@@ -4885,8 +4983,6 @@ class RemoteServer:
     """
 
     def __init__(self, config: ProxyConfig, log: Callable[[str], None] = log) -> None:
-        import itertools
-
         self.config, self.log = config, log
         self.token = config.token
         self.secrets = {config.token, config.password, config.password.strip()}
@@ -4898,7 +4994,7 @@ class RemoteServer:
         self.sign_in_refusal: tuple[RemoteError, float] | None = None  # and until when it holds
         self.ids = itertools.count(1)
         self.connecting, self.listing = SharedAttempt(), SharedAttempt()
-        self.pool: Pool | None = None
+        self.pool = Pool(config)
 
     def list_tools(self, refresh: bool = False) -> list[dict[str, Any]]:
         if refresh or self.tools is None or time.monotonic() > self.tools_expire:
@@ -4906,14 +5002,17 @@ class RemoteServer:
         return self.tools
 
     def find_tool(self, name: str, refresh: bool = False) -> dict[str, Any] | None:
-        known = any(tool["name"] == name for tool in self.tools or [])
-        return next((t for t in self.list_tools(refresh or not known) if t["name"] == name), None)
+        self.list_tools(refresh or not self.cached_tool(name))
+        return self.cached_tool(name)
+
+    def cached_tool(self, name: str) -> Json | None:
+        return next((tool for tool in self.tools or [] if tool["name"] == name), None)
 
     def call_tool(
         self, name: str, arguments: dict[str, Any] | None = None, request: Request | None = None
     ) -> dict[str, Any]:
         """Call a tool. `request` is a client's, whose progress and cancellation are passed on."""
-        hints = dig(next((t for t in self.tools or [] if t["name"] == name), None), "annotations")
+        hints = dig(self.cached_tool(name), "annotations")
         repeatable = dig(hints, "readOnlyHint") is True or dig(hints, "idempotentHint") is True
         meta = {k: v for k, v in request.meta.items() if not k.startswith(META)} if request else {}
         params = {"name": name, "arguments": arguments or {}, **present(_meta=meta)}
@@ -4927,22 +5026,20 @@ class RemoteServer:
 
     def close(self) -> None:
         """End the session and sign out, taking 2 s at most."""
-        import threading
-
         farewell = threading.Thread(target=self.say_goodbye, daemon=True)
         farewell.start()
         farewell.join(2)
 
     def say_goodbye(self) -> None:
-        session, self.session = self.session or {}, None
-        signed_in = {"token": self.token} if self.config.user and self.token else {}
-        self.token = self.config.token
-        ends = [(MCP_PATH, session)] if session.get("id") else []
-        for path, credentials in ends + [(f"{SESSIONS_PATH}/current", signed_in)] * bool(signed_in):
-            with suppress(RemoteError, Refused), self.exchange(limit=2000) as exchange:
+        session, token = self.session or {}, self.token
+        self.session, self.token = None, self.config.token
+        endings = {MCP_PATH: session} if session.get("id") else {}
+        if self.config.user and token:
+            endings[f"{SESSIONS_PATH}/current"] = {"token": token}
+        for path, credentials in endings.items():
+            with suppress(RemoteError, Refused), Exchange(self.pool) as exchange:
                 self.send(exchange, "DELETE", path, credentials)
-        if self.pool:
-            self.pool.empty()
+        self.pool.empty()
 
     def redact(self, value: Any) -> Any:
         """Hide our secrets in what the server says of a failure, in case it quotes them."""
@@ -4950,15 +5047,11 @@ class RemoteServer:
             return {key: self.redact(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.redact(item) for item in value]
-        for secret in sorted(filter(None, set(self.secrets)), key=len, reverse=True):
-            for form in (secret, json.dumps(secret)[1:-1]) if isinstance(value, str) else ():
-                value = value.replace(form, "[hidden]")
+        if isinstance(value, str):
+            for secret in sorted(self.secrets - {""}, key=len, reverse=True):
+                value = value.replace(secret, "[hidden]")
+                value = value.replace(json.dumps(secret)[1:-1], "[hidden]")
         return value
-
-    def exchange(self, limit: int = 0, setting: str = "", repeatable: bool = True) -> Exchange:
-        pool = self.pool = self.pool or Pool(self.config)
-        setting, limit = setting or "QCLI_REQUEST_TIMEOUT", limit or self.config.request_timeout
-        return Exchange(pool, setting, limit, repeatable)
 
     def send(
         self, exchange: Exchange, method: str, path: str, session: Json, body: bytes | None = None
@@ -5009,8 +5102,7 @@ class RemoteServer:
                 return self.rpc(session, method, params, repeatable, request)
             except Dropped as error:
                 self.session, fault = None, "connection"
-                if self.pool:
-                    self.pool.empty()
+                self.pool.empty()
                 if fault in mended:
                     raise
                 self.log(f"retrying after {error.reason}")
@@ -5062,7 +5154,7 @@ class RemoteServer:
             )
         login = json.dumps({"username": config.user, "password": config.password}).encode()
         try:
-            with self.exchange() as exchange:
+            with Exchange(self.pool) as exchange:
                 self.send(exchange, "POST", SESSIONS_PATH, {}, login)
                 token = pick(parse_object(exchange.read()), str, "token")
         except Refused as refusal:
@@ -5115,7 +5207,7 @@ class RemoteServer:
 
     def tell(self, session: Json, message: Json) -> None:
         """Send a message that has no answer."""
-        with self.exchange() as exchange:
+        with Exchange(self.pool) as exchange:
             self.send(exchange, "POST", MCP_PATH, session, compact({"jsonrpc": "2.0", **message}))
             exchange.read()
 
@@ -5132,8 +5224,7 @@ class RemoteServer:
         if len(body) > 65536:  # a 401 for a large body arrives as a reset, which tells nothing
             with suppress(RpcError):
                 self.rpc(session, "ping", {})
-        opening = (self.config.connection_timeout, "QCLI_CONNECTION_TIMEOUT")
-        exchange = self.exchange(*(opening if method == "initialize" else (0, "")), repeatable)
+        exchange = Exchange(self.pool, repeatable, opening=method == "initialize")
         try:
             if request:
                 request.listen(
@@ -5155,7 +5246,6 @@ class RemoteServer:
 
     def cancel(self, exchange: Exchange, session: Json, number: int) -> None:
         """Some servers stop when the connection closes, and others when they are told."""
-        import threading
 
         def tell() -> None:
             with suppress(RemoteError, Refused):
@@ -5218,7 +5308,7 @@ class RemoteServer:
     def heed(self, message: Json, session: Json, request: Request | None) -> None:
         """Act on what the server sends ahead of its answer."""
         if "id" in message:
-            refusal = {"error": RpcError(NO_METHOD, "The proxy has no such method.").body}
+            refusal = rpc_error(NO_METHOD, "The proxy has no such method.")
             answer = {"result": {}} if message["method"] == "ping" else refusal
             with suppress(RemoteError, Refused):
                 self.tell(session, {"id": message["id"], **answer})
@@ -5230,7 +5320,7 @@ class RemoteServer:
                 self.on_tools_changed(self.tools, None)
 
 
-# === 16. Qodalis proxy ===========================================================================
+# === 20. Qodalis proxy ===========================================================================
 
 
 class ProxyServer(Server):
@@ -5280,8 +5370,8 @@ class ProxyServer(Server):
         self.remote.log("stopped")
 
 
-# === 17. Terminal output =========================================================================
-# How each command's reply looks to a person. A reply with no view here is shown by its message.
+# === 21. Terminal output =========================================================================
+# How each command's reply looks to a person. One with no view here is shown as JSON.
 
 COLOURS = {
     "completed": "32",
@@ -5341,7 +5431,7 @@ def tilde(path: str) -> str:
 
 
 class Screen:
-    """One output stream. Everything that is printed through it has been made harmless."""
+    """One output stream. Only `write` passes control characters on to a terminal."""
 
     def __init__(self, stream: IO[str]) -> None:
         self.stream, self.is_terminal = stream, stream.isatty()
@@ -5435,7 +5525,7 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
         notes.line(f"Denied: {', '.join(map(str, result['denied_tools']))}", "running")
     if changes := result.get("changes"):
         show_changes(notes, changes[:20])
-        pid, count = result["pid"], f"{len(changes)} file{'s' * (len(changes) > 1)}"
+        pid, count = result["pid"], counted(len(changes), "file")
         notes.line(f"{count} changed in the worktree: ai-cli diff|apply|discard {pid}")
     if "worktree" in result:
         notes.line(result.get("changes_error") or Worktree.NOTE, "dim")
@@ -5572,9 +5662,8 @@ def view_aliases(out: Screen, err: Screen, reply: Json) -> None:
 
 
 def view_models(out: Screen, err: Screen, reply: Json) -> None:
-    for name in AGENTS:
-        more = ["oc-PROVIDER/MODEL"] if name == OpenCode.name else []
-        out.wrapped(f"{name:<10}", "  ".join([*reply[name], *more]))
+    for name, agent in AGENTS.items():
+        out.wrapped(f"{name:<10}", "  ".join([*agent.models, agent.pattern]))
     if "customAgents" in reply:
         out.wrapped(f"{'yours':<10}", "  ".join(reply["customAgents"]))
     out.line("")
@@ -5591,6 +5680,7 @@ VIEWS: dict[str, Callable[[Screen, Screen, Any], None]] = {
     "doctor": view_doctor,
     "models": view_models,
     "alias": view_aliases,
+    **dict.fromkeys(("kill", "cleanup", "apply", "discard"), view_message),
     "logs": lambda out, err, events: show_events(out, events),
 }
 
@@ -5614,7 +5704,7 @@ class ShellCall(Call):
 
     def report(self, runs: list[Run]) -> None:
         if self.screen:
-            shown = sorted(runs, key=lambda run: bool(run.ended))[
+            shown = sorted(runs, key=lambda run: bool(run.last_outcome))[
                 : max(self.screen.size()[1] - 2, 1)
             ]
             self.draw(self.screen.layout([self.row(run) for run in shown]))
@@ -5622,14 +5712,18 @@ class ShellCall(Call):
     def row(self, run: Run) -> list[str]:
         facts = run.read("summary.json")
         doing, position = self.latest.get(run.pid, ("", 0))
-        for event, after in run.events(max(position, pick(facts, int, "event_bytes") - 65536)):
+        for event, after in run.events(
+            max(position, pick(facts, int, "events.jsonl", "size") - 65536)
+        ):
             doing, position = one_line(describe_event(event), 200), after
         self.latest[run.pid] = doing, position
-        if facts.get("retrying") and not run.ended:
+        if facts.get("retrying") and not run.last_outcome:
             doing = f"retrying: {facts['retrying']}"
         row = list_row(run)
         spent = (
-            pick(run.ended, float, "duration_sec") if run.ended else seconds_since(row["startTime"])
+            pick(run.last_outcome, float, "duration_sec")
+            if run.last_outcome
+            else seconds_since(row["startTime"])
         )
         name = row["model"] or run.agent
         return [str(run.pid), status_of(row), name, brief_duration(spent), doing or row["prompt"]]
@@ -5641,7 +5735,7 @@ class ShellCall(Call):
             self.drawn = len(lines)
 
 
-# === 18. Command line ============================================================================
+# === 22. Command line ============================================================================
 
 COMMANDS = {operation.command: operation for operation in OPERATIONS if operation.command}
 SERVERS = {
@@ -5660,28 +5754,11 @@ PROXY_FLAGS = (
     Param("version", "flag", "Print the version.", "--version -v"),
     *OUTPUT_FLAGS,
 )
-SHELL_FLAGS = {
-    "run": [Param("quiet", "flag", "Print just the pid.", "--quiet -q")],
-    "wait": [Param("check", "flag", "Exit with 1 if a run has failed.")],
-}
-SHELL_WORDING = {  # where what a model is told would mislead a person
-    "run": "Start an agent in the background. With no prompt given, it is read from stdin. "
-    "Under --wait, Ctrl-C kills the run.",
-    "wait": "Wait for runs and print their answers. Exits with 124 at the timeout, and leaves "
-    "the runs going then or on Ctrl-C.",
-    "result": "Print a run's status and its answer so far.",
-    "peek": "Watch runs for a few seconds.",
-    "cleanup": "Delete ended runs: all, or those named. Unless named, a run started over MCP or "
-    "with --wait stays until its result has been read.",
-    "--cwd": "Where the agent works; default: the current folder.",
-    "--wait": "Wait, and print the answer.",
-    "--model": "A model or alias from `ai-cli models`. It picks the agent too; default Claude.",
-}
 EXIT_FAILED, EXIT_USAGE, EXIT_TIMED_OUT, EXIT_INTERRUPTED = 1, 2, 124, 130
 
 
 def shell_params(command: str) -> list[Param]:
-    return [*COMMANDS[command].params_for("shell"), *SHELL_FLAGS.get(command, []), *OUTPUT_FLAGS]
+    return [*COMMANDS[command].params_for("shell"), *OUTPUT_FLAGS]
 
 
 def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json:
@@ -5703,10 +5780,12 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
             raise UsageError(f"{command} has no option {flag}; {hint}")
         elif known[flag].kind == "flag":
             by_flag[flag] = {"": True, "true": True, "false": False}.get(value, value)
-        elif equals or (value := next(remaining, "--")).partition("=")[0] not in (*known, "--"):
+        elif equals:
             by_flag[flag] = value
         else:
-            raise UsageError(f"{flag} needs a value; write {flag} VALUE or {flag}=VALUE.")
+            by_flag[flag] = next(remaining, "--")
+            if by_flag[flag].partition("=")[0] in (*known, "--"):
+                raise UsageError(f"{flag} needs a value; write {flag} VALUE or {flag}=VALUE.")
     given = {}
     for param in params:
         values = [by_flag[flag] for flag in param.flags if flag in by_flag]
@@ -5727,18 +5806,20 @@ def from_word(param: Param, word: Any) -> Any:
         return [from_word(PID, item) for item in word]
     if param.kind == "flag":
         return param.check(word, param.flags[0])
-    if param.kind != "text":
+    if not word.strip():
+        if param.never_empty:
+            raise UsageError(f"{param.flags[0]} is empty; give it a value, or leave it out.")
+        return None
+    if param.kind not in ("text", "prose"):
         with suppress(ValueError):
             return int(word) if word.lstrip("-").isdigit() else finite(word)
-    if param.name == "effort" and not word.strip():
-        raise UsageError("--effort is blank; name an effort, or leave the option out.")
-    return None if word == "" and param.name == "timeout" else word
+    return word
 
 
 def print_overview(out: Screen) -> None:
-    out.line("Run Claude Code, Codex, Gemini, Forge and OpenCode in the background.")
+    out.wrapped("", f"Run coding agents in the background: {AGENT_TITLES}.")
     out.line("\nUsage: ai-cli COMMAND [OPTIONS]\n")
-    about = {name: SHELL_WORDING.get(name, operation.about) for name, operation in COMMANDS.items()}
+    about = {name: operation.shell_about for name, operation in COMMANDS.items()}
     for name, text in {**about, **SERVERS}.items():
         out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", text)[0])
     out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
@@ -5755,9 +5836,9 @@ def print_help(out: Screen, command: str, about: str, params: Sequence[Param]) -
     for param in params:
         if flags := [flag for flag in param.flags if flag.startswith("-")]:
             names = ", ".join([*(flag for flag in flags if len(flag) == 2), flags[0]])
-            value = {"flag": "", "text": "TEXT", "pid": "PID"}.get(param.kind, "N")
+            value = {"flag": "", "text": "TEXT", "prose": "TEXT", "pid": "PID"}.get(param.kind, "N")
             choices = f"One of {', '.join(param.choices)}. " if param.choices else ""
-            about = choices + SHELL_WORDING.get(flags[0], param.about)
+            about = choices + param.shell_about
             out.wrapped(f"  {f'{names} {value}':<24} ", about)
 
 
@@ -5768,10 +5849,15 @@ def prompt_from_stdin() -> str:
     return data.decode("utf-8-sig", "surrogateescape")  # the plan refuses bad bytes, and too many
 
 
+def wants_json(given: Json, text_by_default: bool) -> bool:
+    return bool(given.get("json") or not (given.get("text") or text_by_default))
+
+
 def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
-    quiet, waiting = given.pop("quiet", False), command == "wait" or given.get("wait")
-    as_text = given.pop("text", False) or out.is_terminal or command in ("logs", "diff")
-    as_json, check = given.pop("json", False) or not as_text, given.pop("check", False)
+    view = VIEWS.get(command.split()[0])
+    as_json = wants_json(given, out.is_terminal or command in ("logs", "diff"))
+    given = {name: value for name, value in given.items() if name not in ("json", "text")}
+    quiet, waiting = given.get("quiet"), command == "wait" or given.get("wait")
     call = ShellCall(err if waiting and err.is_capable else None, out if quiet else None)
     if command == "run":
         prepare_run(call, given)
@@ -5782,16 +5868,16 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
     if call.run and call.hurried:
         err.line(f"{call.run.pid}: {kill(call.run.pid)['message']}")
         return EXIT_INTERRUPTED
-    if as_json and not quiet:
+    if view and not as_json and not quiet:
+        view(out, err, reply)
+    elif not quiet:
         for value in reply if command == "logs" else [reply]:
             out.json(value, indent=None if command == "logs" else 2)
-    elif not quiet:
-        VIEWS.get(command.split()[0], view_message)(out, err, reply)
     results = (reply if command == "wait" else [reply]) if waiting else []
     if any(result.get("timed_out") for result in results):
         return EXIT_TIMED_OUT
     failed = any(result["status"] == "failed" for result in results)
-    return EXIT_FAILED if failed and (check or command == "run") else 0
+    return EXIT_FAILED if failed and (given.get("check") or command == "run") else 0
 
 
 def prepare_run(call: ShellCall, given: Json) -> None:
@@ -5844,6 +5930,12 @@ def run_proxy(words: list[str], out: Screen) -> int:
     proxy = ProxyServer(RemoteServer(config))
     if not given.get("check"):
         serve_stdio(proxy)
+    check_proxy(proxy, out, wants_json(given, out.is_terminal))
+    return 0
+
+
+def check_proxy(proxy: ProxyServer, out: Screen, as_json: bool) -> None:
+    config = proxy.config
     Rejections(config).clear()
     try:
         names = [tool["name"] for tool in proxy.offered(proxy.remote.list_tools())]
@@ -5851,11 +5943,10 @@ def run_proxy(words: list[str], out: Screen) -> int:
         raise Error(f"{config.url} would not list its tools ({error}); see its log.") from None
     finally:
         proxy.remote.close()
-    if given.get("json") or not (out.is_terminal or given.get("text")):
+    if as_json:
         out.json({"url": config.url, "auth": config.auth, "tools": names})
     else:
-        out.wrapped("", f"{config.url} offers {len(names)} tools: {', '.join(names)}")
-    return 0
+        out.wrapped("", f"{config.url} offers {counted(len(names), 'tool')}: {', '.join(names)}")
 
 
 def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
@@ -5878,7 +5969,7 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
         hint = suggestion(command, [*COMMANDS, *SERVERS, "--version"], "see `ai-cli --help`.")
         raise UsageError(f"There is no command {quote(command)}; {hint}")
     elif (given := parse_words(command, shell_params(command), words)).pop("help", False):
-        about = SHELL_WORDING.get(command, COMMANDS[command].about)
+        about = COMMANDS[command].shell_about
         print_help(out, command, about, shell_params(command))
     else:
         return run_command(command, given, out, err)

@@ -2,6 +2,8 @@
 
     python3 test_ai_cli.py [CLASS[.TEST]]...
 
+It reads recorded output of the real CLIs from .ci/transcripts.json.
+
 Sections: 1 Stand-in agents, 2 Harness, 3 Runs, 4 Lifetime, 5 Delegation, 6 Worktrees, 7 Config,
 8 MCP, 9 Proxy, 10 Terminal and installation, 11 Properties of the parsers.
 """
@@ -60,7 +62,7 @@ old = next((argv[i + 1] for i, word in enumerate(argv) if word in flags), None)
 session = old if old and not {"fork", "--fork", "--fork-session"} & {*argv} else str(uuid.uuid4())
 with open(os.path.join(home, "calls", os.environ["AI_CLI_RUN"][-16:]), "w") as file:
     call = {"argv": argv, "prompt": prompt, "cwd": os.getcwd(), "env": dict(os.environ)}
-    json.dump({**call, "pid": os.getpid()}, file)
+    json.dump({**call, "pid": os.getpid(), "whole": True}, file)
 
 def raw(data):
     sys.stdout.buffer.write(data if isinstance(data, bytes) else data.encode())
@@ -227,6 +229,12 @@ class Client:
     def ask(self, method, params=None):
         return self.answer(self.send(method, params))
 
+    def result(self, method, **params):
+        return self.ask(method, params)["result"]
+
+    def error(self, method, **params):
+        return self.ask(method, params)["error"]
+
     def begin(self, tool, /, _meta=None, **arguments):
         return self.send("tools/call", {"name": tool, "arguments": arguments, "_meta": _meta or {}})
 
@@ -351,12 +359,9 @@ class Case(unittest.TestCase):
 
     def call_of(self, pid):
         """How the stand-in was started."""
-        path = (
-            self.home
-            / "calls"
-            / json.loads((self.folder(pid) / "run.json").read_text())["marker"][-16:]
-        )
-        eventually(lambda: path.exists() and path.read_text().endswith("}"))
+        record = json.loads((self.folder(pid) / "run.json").read_bytes())
+        path = self.home / "calls" / record["marker"][-16:]
+        eventually(lambda: path.exists() and path.read_text().endswith(', "whole": true}'))
         return json.loads(path.read_text())
 
     def notes(self, name, count=1):
@@ -378,7 +383,7 @@ class Case(unittest.TestCase):
 
     def alter(self, old, new):
         """Run a copy of the script with one constant changed."""
-        source = SCRIPT.read_text(encoding="utf-8")
+        source = self.script_path.read_text(encoding="utf-8")
         self.assertEqual(source.count(old), 1)
         self.script_path = self.home / "altered.py"
         self.script_path.write_text(source.replace(old, new), encoding="utf-8")
@@ -650,7 +655,7 @@ class Runs(Case):
             ("run x --model", 2, "needs a value"),
             ("run --prompt x --prompt-file y", 2, "not both"),
             ("run --prompt-file no.txt", 1, "no.txt"),
-            ("run x -m oc-nope", 1, "PROVIDER/MODEL"),
+            ("run x -m oc-nope", 1, "provider/model"),
             ("run x --model=-x", 1, "not a model"),
             ("run x -m gemini-x --reasoning-effort low", 1, "no such setting"),
             ("run x -m gpt-5.5 --reasoning-effort max", 1, "low, medium, high, xhigh\\."),
@@ -912,8 +917,6 @@ class LifetimeWithoutProc(Lifetime):
     def setUp(self):
         super().setUp()
         self.alter('HAS_PROC = sys.platform == "linux"', "HAS_PROC = False")
-
-    test_an_agent_that_lingers_is_stopped_unless_work_is_pending = None  # it alters the script too
 
 
 class Queue(Case):
@@ -1384,39 +1387,22 @@ class Protocol(Case):
         )
 
     def test_eras(self):
-        client = self.server(revision=None)
-        self.assertEqual(client.ask("ping")["result"], {})
-        self.assertEqual(client.ask("tools/list")["error"]["code"], -32602)
-        found = client.ask("server/discover", {"_meta": MODERN})["result"]
-        self.assertEqual(
-            (found["supportedVersions"][0], found["resultType"], found["ttlMs"]),
-            ("2026-07-28", "complete", 0),
-        )
-        error = client.ask("tools/list", {"_meta": {**MODERN, f"{META}protocolVersion": "1"}})[
-            "error"
-        ]
+        client, version = self.server(revision=None), f"{META}protocolVersion"
+        self.assertEqual(client.result("ping"), {})
+        self.assertEqual(client.error("tools/list")["code"], -32602)
+        found = client.result("server/discover", _meta=MODERN)
+        self.assertEqual((found["supportedVersions"][0], found["ttlMs"]), ("2026-07-28", 0))
+        error = client.error("tools/list", _meta={**MODERN, version: "1"})
         self.assertEqual((error["code"], error["data"]["requested"]), (-32022, "1"))
-        self.assertEqual(
-            client.ask("tools/list", {"_meta": {f"{META}protocolVersion": "2026-07-28"}})["error"][
-                "code"
-            ],
-            -32602,
-        )
-        self.assertEqual(client.ask("ping", {"_meta": MODERN})["error"]["code"], -32601)
-        self.assertEqual(
-            client.call("get_result", _meta=MODERN)["result"]["resultType"], "complete"
-        )
-        for asked, given in [
-            ("2024-11-05", "2024-11-05"),
-            ("2026-07-28", "2025-11-25"),
-            ([], "2025-11-25"),
-        ]:
-            self.assertEqual(
-                client.ask("initialize", {"protocolVersion": asked})["result"]["protocolVersion"],
-                given,
-            )
-        self.assertEqual(list(client.ask("tools/list")["result"]), ["tools"])
-        self.assertEqual(client.ask("resources/list")["error"]["code"], -32601)
+        self.assertEqual(client.error("tools/list", _meta={version: "2026-07-28"})["code"], -32602)
+        self.assertEqual(client.error("ping", _meta=MODERN)["code"], -32601)
+        failed = client.result("tools/call", name="get_result", _meta=MODERN)
+        self.assertEqual((failed["isError"], failed["resultType"]), (True, "complete"))
+        for asked, given in [("2024-11-05",) * 2, ("2026-07-28", "2025-11-25"), ([], "2025-11-25")]:
+            opened = client.result("initialize", protocolVersion=asked)
+            self.assertEqual(opened["protocolVersion"], given)
+        self.assertEqual(list(client.result("tools/list")), ["tools"])
+        self.assertEqual(client.error("resources/list")["code"], -32601)
 
     def test_only_gemini_gets_the_structured_content_that_it_needs(self):
         client = self.server()
@@ -2166,7 +2152,7 @@ class Properties(unittest.TestCase):
                         data = mutate_bytes(line.encode(), self.rng)
                     transcript.read_stdout(data + b"\n")
                     transcript.read_stderr(data.decode(errors="replace"))
-                transcript.pause(final=True)
+                transcript.flush(final=True)
                 stored = ai_cli.compact([transcript.facts, transcript.events, transcript.tools])
                 self.assertEqual(len(ai_cli.parse_json(stored.decode())), 3)
                 self.assertIsInstance("".join(transcript.answer), str)

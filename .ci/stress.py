@@ -213,7 +213,7 @@ class Faults(Stress):
         (self.work / "early").write_text(
             script("say('kept'); end(); note('ready'); gate(); sys.exit()")
         )
-        (self.work / "late").write_text(script("note('ready'); gate(); say('x' * 99999)"))
+        (self.work / "late").write_text(script("note('ready'); gate(); say('x' * 999999)"))
         done = self.in_namespace(
             "--mount",
             f"""
