@@ -63,7 +63,7 @@ import re
 import select
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 TYPE_CHECKING = False  # typing.TYPE_CHECKING, without the cost of importing typing
@@ -124,7 +124,10 @@ def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
     """End a sentence about a mistyped word with the nearest right one."""
     import difflib
 
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    names = list(known)
+    nearest = [name for name in names if sorted(name) == sorted(word)]
+    nearest += difflib.get_close_matches(word, names, n=1, cutoff=0.7)
+    nearest += [name for name in names if name.endswith("-" + word.lstrip("-"))]
     return f"did you mean {nearest[0]}?" if nearest else otherwise
 
 
@@ -161,7 +164,7 @@ def parse_object(data: bytes) -> Json:
 
 def compact(value: Any) -> bytes:
     """Encode as short UTF-8 JSON. A lone surrogate, which UTF-8 lacks, becomes its JSON escape."""
-    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=repr)
     return text.encode(errors="backslashreplace")
 
 
@@ -224,8 +227,9 @@ def read_text(path: str, what: str, limit: int = 16 * MB) -> str:
             text = file.read(limit + 1)
     except UnicodeDecodeError:
         text = "\0"
-    except OSError as error:
-        raise Error(f"Cannot read the {what} {path}: {error.strerror}; check the path.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "no file can have that name")
+        raise Error(f"Cannot read the {what} {path}: {reason}; check the path.") from None
     if "\0" in text:
         raise Error(f"The {what} {path} is not UTF-8 text; save it as UTF-8.")
     if len(text) > limit:
@@ -289,7 +293,7 @@ if sys.platform == "win32":
     LONGEST_NAME = 80  # a whole path may have 260 characters
     PROGRAM_SUFFIXES = (".exe", ".cmd", ".bat", ".com")
     NO_WINDOW, NEW_GROUP, SUSPENDED, BREAK_AWAY = 0x8000000, 0x200, 0x4, 0x1000000
-    JOB_KILL_ON_CLOSE, JOB_BREAKAWAY_OK = 0x2000, 0x800
+    JOB_KILL_ON_CLOSE = 0x2000
     KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
 
     def is_root() -> bool:
@@ -379,15 +383,18 @@ if sys.platform == "win32":
                 if inside:
                     yield marker
 
-    def stop_tree(run_id: str) -> None:
+    def stop_tree(run_id: str, inside: bool) -> None:
         """Nothing to do: the job closed with the supervisor, and took the processes with it."""
 
     class Tree:
-        """The agent and all that it starts, in a job that dies with the supervisor."""
+        """The agent and all that it starts, in a job that dies with the supervisor.
+
+        Nothing may break away from it, nested runs included, or Node would let everything do so.
+        """
 
         def __init__(self, run_id: str, lock: int, rescue: list[str]) -> None:
             self.job = KERNEL.CreateJobObjectW(None, f"ai-cli-{run_id}")
-            self.set_limits(JOB_KILL_ON_CLOSE | JOB_BREAKAWAY_OK)
+            self.set_limits(JOB_KILL_ON_CLOSE)
 
         def set_limits(self, flags: int) -> None:
             size = 144 if sys.maxsize > 2**32 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
@@ -412,6 +419,10 @@ if sys.platform == "win32":
             return self.agent.poll()
 
         def stop(self, nested: bool) -> None:
+            if not nested:
+                self.agent.kill()
+                self.agent.wait()
+                return
             KERNEL.TerminateJobObject(self.job, 143)
             accounts = (wintypes.DWORD * 12)()  # item 10 counts the processes that are left
             for _ in range(GRACE_SECONDS * 100):
@@ -421,7 +432,7 @@ if sys.platform == "win32":
                 time.sleep(0.01)
 
         def release(self) -> None:
-            self.set_limits(JOB_BREAKAWAY_OK)
+            self.set_limits(0)
 
 else:
     import fcntl
@@ -517,19 +528,24 @@ else:
         marker = environment.partition(f"\0{MARKER_VARIABLE}=".encode())[2].partition(b"\0")[0]
         return Process(pid, int(fields[1]), fields[19], marker.decode(errors="replace"))
 
-    def processes_from_ps() -> Iterator[Process]:
+    def ps_rows(*flags: str) -> dict[str, tuple[str, str, str]]:
         import subprocess
 
-        with_environment = "-E" if sys.platform == "darwin" else "e"
         columns = [f"-o{name}=" for name in ("pid", "ppid", "state", "lstart", "command")]
-        argv = ["/bin/ps", "-A", "-ww", *columns, with_environment]
+        argv = ["/bin/ps", "-A", "-ww", *columns, *flags]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env={"LC_ALL": "C"}) as ps:
             listing = ps.communicate()[0].decode(errors="replace")
-        row = r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +((?:\S+ +){4}\d+)(.*)"
-        for pid, parent, born, command in re.findall(row, listing):
-            if int(pid) != ps.pid:
-                markers = re.findall(rf" {MARKER_VARIABLE}=(\S+)", command)
-                yield Process(int(pid), int(parent), born, markers[-1] if markers else "")
+        rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +((?:\S+ +){4}\d+)(.*)", listing)
+        return {row[0]: row[1:] for row in rows if int(row[0]) != ps.pid}
+
+    def processes_from_ps() -> Iterator[Process]:
+        """ps runs the arguments into the environment, so telling them apart takes two listings."""
+        full, plain = ps_rows("-E" if sys.platform == "darwin" else "e"), ps_rows()
+        for pid, (parent, born, command) in full.items():
+            if pid in plain:
+                environment = command.removeprefix(plain[pid][2].rstrip())
+                marker = re.search(rf" {MARKER_VARIABLE}=(\S+)", environment)
+                yield Process(int(pid), int(parent), born, marker[1] if marker else "")
 
     def process_table() -> dict[int, Process]:
         """Every process but the zombies."""
@@ -546,37 +562,42 @@ else:
             yield process.marker
             pid = process.parent
 
-    def tree_members(run_id: str, seen: set[tuple[int, str]]) -> dict[Process, bool]:
+    def tree_members(run_id: str, seen: set[tuple[int, str]], session: int) -> dict[Process, bool]:
         """Find a run's processes, and say of each whether it belongs to a nested run.
 
-        They are those with its marker, those seen in it before, those in a session with a marked
-        one (the supervisor began a new session, so no stranger shares it), and their descendants.
+        They are those with its marker, those seen in it before and those in the supervisor's
+        `session`; then their children, and the sessions that they lead. Merely sharing a session
+        with one is not enough: an editor, say, may have started it on the agent's behalf.
         """
-        table = process_table().values()
-        members = {p: p.marker.ids[-1] != run_id for p in table if run_id in p.marker.ids}
-        sessions = {p.session for p, nested in members.items() if not nested and p.session > 1}
-        children: dict[int, list[Process]] = {}
-        for process in table:
-            children.setdefault(process.parent, []).append(process)
-            if process.session in sessions or process.identity in seen:
-                members.setdefault(process, False)
+        members: dict[Process, bool] = {}
+        dependants: dict[int, list[Process]] = {}
+        for process in process_table().values():
+            for head in (process.parent, process.session):
+                dependants.setdefault(head, []).append(process)
+            if run_id in process.marker.ids:
+                members[process] = process.marker.ids[-1] != run_id
+            elif process.identity in seen or process.session == session:
+                members[process] = False
         unvisited = list(members)
         while unvisited:
-            parent = unvisited.pop()
-            for child in children.get(parent.pid, []):
-                if child not in members:
-                    members[child] = members[parent]
-                    unvisited.append(child)
+            member = unvisited.pop()
+            for process in dependants.get(member.pid, []):
+                if process not in members:
+                    members[process] = members[member]
+                    unvisited.append(process)
         return members
 
-    def stop_tree(run_id: str, nested: bool = True, spare: int = 0) -> None:
-        """TERM a run's processes, KILL those that stay, and return when they are gone."""
+    def stop_tree(run_id: str, inside: bool, nested: bool = True, spare: int = 0) -> None:
+        """TERM a run's processes, KILL those that stay, and return when they are gone.
+
+        Only the supervisor and its guard are `inside`, and know the run's session for certain.
+        """
         import signal
 
         began = time.monotonic()
         seen: set[tuple[int, str]] = set()  # orphans would otherwise slip out of the tree
         while (elapsed := time.monotonic() - began) < 3 * GRACE_SECONDS:  # some cannot be killed
-            members = tree_members(run_id, seen)
+            members = tree_members(run_id, seen, os.getsid(0) if inside else -1)
             left = [p for p in members if nested or not members[p]]
             left = [p for p in left if p.pid not in (os.getpid(), spare)]
             if not left:
@@ -638,7 +659,7 @@ else:
             return self.code
 
         def stop(self, nested: bool) -> None:
-            stop_tree(self.run_id, nested, spare=self.guard)
+            stop_tree(self.run_id, inside=True, nested=nested, spare=self.guard)
             self.exit_code()
 
         def release(self) -> None:
@@ -724,6 +745,12 @@ def remove_folder(path: str) -> None:
     import shutil
 
     shutil.rmtree(path, ignore_errors=True)
+    for folder, inner, _ in os.walk(path):  # still there: build tools leave read-only folders
+        for name in (".", *inner):
+            if not os.path.islink(os.path.join(folder, name)):
+                with suppress(OSError):
+                    os.chmod(os.path.join(folder, name), 0o700)
+    shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
@@ -797,13 +824,15 @@ TOOL_STATUSES = {
     **dict.fromkeys(("failed", "failure", "error", "errored"), "failed"),
     **dict.fromkeys(("cancelled", "canceled"), "cancelled"),
 }
+HTTP_STATUS = r"(status|error|code|http)\W{1,3}"
 FAILURE_KINDS = {  # the first that matches the agent's words
-    "session": r"no conversation found|no rollout found|error resuming session|session not found"
-    r"|already has an active writer",
-    "quota": r"\b(429|402)\b|quota|rate.?limit|usage limit|hit your .*limit|credit balance"
-    r"|resource.{1,10}exhausted|too many requests",
-    "auth": r"\b40[13]\b|unauthori[sz]ed|authenticat|not logged in|api.?key|auth ?(method|error)",
-    "network": r"\bE(CONN\w+|NOTFOUND|AI_AGAIN|TIMEDOUT|NETUNREACH)\b|network|fetch failed"
+    "session": r"no conversation found|no rollout found|missing source rollout|session not found"
+    r"|error resuming session|already has an active writer",
+    "quota": rf"{HTTP_STATUS}(429|402)\b|\bquota\b|rate.?limit|usage limit|hit your .*limit"
+    r"|credit balance|resource.{1,10}exhausted|too many requests",
+    "auth": rf"{HTTP_STATUS}40[13]\b|unauthori[sz]ed|authenticat|not logged in|api.?key"
+    r"|auth ?(method|error)",
+    "network": r"\bE(CONN\w+|NOTFOUND|AI_AGAIN|TIMEDOUT|NETUNREACH)\b|network error|fetch failed"
     r"|connection (refused|failed|reset|error)|(unable to|cannot) connect|error sending request"
     r"|stream disconnected|request timed out",
 }
@@ -874,10 +903,10 @@ class Transcript:
     def retry(self, reason: str) -> None:
         self.facts["retrying"] = one_line(reason, 300)
 
-    def finish(self, succeeded: bool, error: str = "", hint: object = "") -> None:
+    def finish(self, succeeded: bool, error: str = "", hint: str = "") -> None:
         self.facts.pop("retrying", None)
         self.facts["ended"] = succeeded
-        self.facts.update(present(error=shorten(error, 1200), hint=hint and quote(hint)))
+        self.facts.update(present(error=shorten(error, 1200), hint=hint[:100]))
 
     def add_usage(self, tokens_in: int, tokens_out: int, cost: float = 0) -> None:
         """Input counts cached tokens and output counts reasoning. All zero means unknown."""
@@ -1142,7 +1171,9 @@ class Claude(Agent):
         text, subtype = pick(event, str, "result"), pick(event, str, "subtype")
         if event.get("is_error") or subtype.startswith("error"):
             errors = "\n".join(pick(error, str) for error in pick(event, list, "errors"))
-            self.finish(False, text or errors or subtype, event.get("api_error_status"))
+            self.finish(
+                False, text or errors or subtype, f"status {pick(event, int, 'api_error_status')}"
+            )
         else:
             self.finish(True)
             if text:
@@ -1372,7 +1403,7 @@ class Gemini(Agent):
         if "Retrying" in line and "ended" not in self.facts:
             self.retry(line.partition("Retrying")[0])
         elif status := re.fullmatch(r"\s+status: (\d{3})\s*", line):
-            self.facts["hint"] = status[1]
+            self.facts["hint"] = f"status {status[1]}"
 
 
 class PlainText(Agent):
@@ -1535,7 +1566,11 @@ class OpenCode(Agent):
             self.read_step(part, pick(part, str, "reason"))
         elif kind == "error":
             name, data = pick(event, str, "error", "name"), dig(event, "error", "data")
-            self.finish(False, pick(data, str, "message") or name, [name, dig(data, "statusCode")])
+            self.finish(
+                False,
+                pick(data, str, "message") or name,
+                f"{name} status {pick(data, int, 'statusCode')}",
+            )
 
     def read_tool(self, call_id: str, tool: str, state: Any) -> None:
         status = pick(state, str, "status")
@@ -1774,15 +1809,17 @@ class Config:
         """Return an alias as `models` lists it."""
         prefixes = tuple(agent.prefix for agent in AGENTS.values() if agent.pattern)
         reserved = name in (Codex.name, *catalogue(), *self.agents) or name.startswith(prefixes)
-        if reserved or not re.fullmatch(NAME_PATTERN, name):
+        if reserved:
+            raise Error(f"{quote(name)} is the name of a model; choose another for the alias.")
+        if not re.fullmatch(NAME_PATTERN, name):
             raise Error(
-                f"{quote(name)} cannot name an alias; use a letter, then letters, digits, _ or -, "
-                "and not the name of a model."
+                f"{quote(name)} cannot name an alias; use a letter, then letters, digits, _ or -."
             )
         model, effort = pick(entry, str, "model"), pick(entry, str, "reasoning_effort")
-        keys = {"model", "reasoning_effort"} if effort.strip() else {"model"}
-        if not re.fullmatch(r"\S+", model) or set(entry) != keys:
-            raise Error("An alias needs a model with no spaces, and may have a reasoning_effort.")
+        if not re.fullmatch(r"\S+", model):
+            raise Error('An alias needs a model with no spaces, as in {"model": "opus"}.')
+        for key in set(entry) - {"model", *(["reasoning_effort"] if effort.strip() else [])}:
+            raise Error(f"{quote(key)} is unknown or blank; use model and reasoning_effort.")
         if model in self.aliases:
             raise Error(f"{quote(model)} is itself an alias; name the model that it stands for.")
         listed = {"name": name, "resolvesTo": model, "agent": self.route(model)}
@@ -1857,9 +1894,7 @@ def failure(kind: str, message: str, exit_code: int | None) -> Json:
 
 class UnknownRun(Error):
     def __init__(self, pid: int) -> None:
-        super().__init__(
-            f"No run has the pid {pid}; list the runs to find it (ps, list_processes)."
-        )
+        super().__init__(f"No run has the pid {pid}; list the runs to find the right one.")
 
 
 class LogTail:
@@ -1869,14 +1904,18 @@ class LogTail:
         self.path, self.longest = path, longest
         self.position = 0  # where the next line begins
         self.size = 0  # how much has been looked at
+        self.last = sys.maxsize  # where it ends for us, though a stray child may go on writing
 
     def lines(self, final: bool) -> Iterator[bytes]:
         """Read one batch. An unfinished last line is left for later, unless there is no later."""
-        if file_size(self.path) <= (self.position if final else self.size):
+        length = min(file_size(self.path), self.last)
+        if final:
+            self.last = length
+        if length <= (self.position if final else self.size):
             return
         with open(self.path, "rb") as file:
             file.seek(self.position)
-            end = self.position + BATCH_BYTES
+            end = min(self.position + BATCH_BYTES, length)
             while self.position < end and (line := file.readline(self.longest)):
                 self.size = self.position + len(line)
                 if not (line.endswith(b"\n") or len(line) == self.longest or final):
@@ -1941,6 +1980,7 @@ class Run:
 
     format, marker, access, title           see STORE_FORMAT and Marker; the prompt's first words
     resolved_model, effort, output, cwd     what was really run, its format, and where
+    model_hint                              the name that was probably meant, in case it fails
     max_seconds, idle_seconds, max_parallel, agent_max_parallel     its limits
     resumes, in_place, session_usage        the session, whether unforked, and its tokens so far
     follows, handoff_from, review_of        the address, or the pid, of the run before it
@@ -2038,7 +2078,9 @@ class Run:
 
     def usable_session(self) -> str:
         """Its session, unless it failed to open one. Claude names even a session that it lacks."""
-        return "" if self.error_kind() == "session" else pick(self.refresh(), str, "session_id")
+        if self.error_kind() == "session":
+            return ""
+        return pick(self.refresh(), str, "session_id") or self.text("resumes")
 
     def check_stored(self) -> None:
         """Cleanup may take the folder while we read, and what is missing then means nothing."""
@@ -2051,11 +2093,11 @@ class Run:
             return self.recorded_outcome() or self.bury()
         return self.bury()  # the store is read-only
 
-    def bury(self) -> Json:
+    def bury(self, inside: bool = False) -> Json:
         """With the lock held: stop what a dead supervisor left, and record the run as lost."""
         if self.id:
             self.stop_nested()
-            stop_tree(self.id)
+            stop_tree(self.id, inside)
         reason = (
             "The run's supervisor died, so the agent was stopped; follow it up or run it again."
         )
@@ -2083,11 +2125,12 @@ class Run:
         finally:
             ring(self.path("bell"))
 
-    def stop_nested(self) -> None:
-        for other in ticket_holders():
-            if self.id in other.marker.ids[:-1]:
-                with suppress(OSError):
-                    other.request_stop()
+    def stop_nested(self) -> list[Run]:
+        nested = [other for other in ticket_holders() if self.id in other.marker.ids[:-1]]
+        for other in nested:
+            with suppress(OSError):
+                other.request_stop()
+        return nested
 
     def refresh(self) -> Json:
         """Return the summary, and bring `last_outcome`, `answer` and `events` up to date with it.
@@ -2153,9 +2196,13 @@ class Run:
         return held.tools, True
 
     def diagnose(self, facts: Json, exit_code: int | None) -> Json:
-        return describe_failure(
-            facts, self.tail("stderr.log", 16384), self.adapter.noise, exit_code
-        )
+        stderr = self.tail("stderr.log", 16384)
+        error = describe_failure(facts, stderr, self.adapter.noise, exit_code)
+        if error["kind"] == "session" and dig(facts, "events.jsonl", "size"):
+            error["kind"] = "agent"  # it did some work, so that was some other program's session
+        if hint := self.text("model_hint"):
+            error["message"] += f" (The model {self.text('model')} went to {self.agent}; {hint})"
+        return error
 
     def previous(self) -> Run | None:
         return Run.at(self.text("follows"))
@@ -2273,9 +2320,10 @@ def remove_debris() -> None:
 
 # === 8. Worktrees ================================================================================
 
-GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+GITLINK = "160000"  # the mode of a submodule
 GIT_SETTINGS = (  # our plumbing runs none of the user's hooks, and needs no identity of theirs
     *(f"core.hooksPath={os.devnull}", "core.splitIndex=false", "core.safecrlf=false"),
+    *("core.fsmonitor=false", "core.ignoreStat=false", "index.sparse=false"),
     *("user.name=ai-cli", "user.email=ai-cli@localhost", "commit.gpgSign=false"),
     *("merge.directoryRenames=false", "submodule.recurse=false", "core.quotePath=false"),
 )
@@ -2284,19 +2332,18 @@ CHANGE_NAMES = {"A": "added", "D": "deleted", "R": "renamed"}
 
 
 class Git:
-    """Runs git in a folder, on the index that belongs to it or on a scratch one."""
+    """Runs git in a folder. `variables` such as GIT_DIR replace any that we inherited."""
 
-    def __init__(self, folder: str, index: str = "") -> None:
-        self.folder = folder
-        self.env = {k: v for k, v in os.environ.items() if k not in GIT_LOCATION_VARIABLES}
-        self.env.update(present(GIT_INDEX_FILE=index))
+    def __init__(self, folder: str, **variables: str) -> None:
+        self.folder, self.variables = folder, variables
 
     def attempt(self, *arguments: str, data: bytes = b"") -> tuple[int, bytes, str]:
         program = find_program("git", program_folders())
         if not program:
             raise Error("The program git was not found; install it to use worktrees.")
         settings = (word for setting in GIT_SETTINGS for word in ("-c", setting))
-        return capture([program, "-C", self.folder, *settings, *arguments], data, env=self.env)
+        env = without_git_location(os.environ) | self.variables
+        return capture([program, "-C", self.folder, *settings, *arguments], data, env=env)
 
     def raw(self, *arguments: str, data: bytes = b"") -> bytes:
         code, output, complaint = self.attempt(*arguments, data=data)
@@ -2304,8 +2351,15 @@ class Git:
             raise Error(f"git {arguments[0]} failed in {self.folder}: {one_line(complaint, 500)}")
         return output
 
-    def __call__(self, *arguments: str, data: bytes = b"") -> str:
-        return os.fsdecode(self.raw(*arguments, data=data)).removesuffix("\n")
+    def __call__(self, *arguments: str) -> str:
+        return os.fsdecode(self.raw(*arguments)).removesuffix("\n")
+
+    def fields(self, command: str, *arguments: str) -> list[str]:
+        return self(command, "-z", *arguments).split("\0")[:-1]
+
+    def feed(self, command: str, *arguments: str, lines: Iterable[str]) -> None:
+        if data := b"".join(os.fsencode(line) + b"\0" for line in lines):
+            self.raw(command, "-z", *arguments, data=data)
 
     def root(self) -> str:
         """The top of the work tree that holds the folder, or nothing if there is none."""
@@ -2321,39 +2375,149 @@ class Git:
     def patch(self, old: str, new: str, binary: bool) -> bytes:
         return self.raw("diff-tree", "-p", "-M", *(["--binary"] if binary else []), old, new)
 
+    def paths(self, old: str, new: str, kinds: str = "ADMT") -> list[str]:
+        return self.fields("diff-tree", "-r", "--name-only", f"--diff-filter={kinds}", old, new)
+
     def changes(self, old: str, new: str) -> list[Json]:
-        words = iter(self("diff-tree", "-r", "-M", "-z", "--name-status", old, new).split("\0"))
+        words = iter(self.fields("diff-tree", "-r", "-M", "--name-status", old, new))
         changes = []
-        for letter in (word[0] for word in words if word):
+        for letter in (word[0] for word in words):
             origin = next(words) if letter == "R" else ""
             status = CHANGE_NAMES.get(letter, "modified")
             changes.append({"path": next(words), "status": status, **present(old_path=origin)})
         return changes
 
 
-@contextmanager
-def staged(root: str) -> Iterator[Git]:
-    """A scratch index that holds a work tree as it is now. The real index is only read."""
-    import shutil
+def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
+    located = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+    return {name: value for name, value in env.items() if name not in located}
 
-    index = os.path.join(make_folder(state_path("worktrees")), f"index-{new_id()}")
-    git = Git(root, index)
-    try:
-        # A copy keeps the time stamps by which git skips the files that have not changed.
-        with suppress(FileNotFoundError):
-            real = Git(root)("rev-parse", "--git-path", "index")
-            shutil.copy2(os.path.join(root, real), index)
+
+def is_file(path: str) -> bool:
+    """Whether git would store it as a file: a link counts, wherever it leads."""
+    return os.path.islink(path) or os.path.isfile(path)
+
+
+class Stage(Git):
+    """A scratch index that holds a work tree as it is on disk. The real index is only read.
+
+    `git add` would not do: it trusts flags that hide edits, and runs git in nested repositories.
+    """
+
+    def __init__(self, root: str, **variables: str) -> None:
+        self.index = os.path.join(make_folder(state_path("worktrees")), f"index-{new_id()}")
+        self.real_index = Git(root, **variables)("rev-parse", "--git-path", "index")
+        super().__init__(root, GIT_INDEX_FILE=self.index, **variables)
+        self.left_out: set[str] = set()  # repositories inside this one, whose files git cannot see
+
+    def __enter__(self) -> Stage:
+        import shutil
+
+        with suppress(FileNotFoundError):  # its time stamps let git skip the unchanged files
+            shutil.copy2(self.full(self.real_index), self.index)
+        try:
+            self.read_disk()
+        except BaseException:
+            remove_file(self.index)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        remove_file(self.index)
+
+    def full(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, path))
+
+    def read_disk(self) -> None:
+        entries = [entry.split("\t", 1) for entry in self.fields("ls-files", "-v", "--stage")]
+        submodules = {path for about, path in entries if GITLINK in about[:8]}
+        flagged = [path for about, path in entries if about[0] not in "HM"]
+        flagged = [path for path in flagged if is_file(self.full(path))]
+        for flag in ("--no-assume-unchanged", "--no-skip-worktree"):
+            self.feed("update-index", flag, "--stdin", lines=flagged)
+        changed = set(self.fields("ls-files", "--modified", "--others", "--exclude-standard"))
+        self.left_out = {path[:-1] for path in changed if path.endswith("/")}
+        self.left_out |= {path for path in submodules if list_folder(self.full(path))}
         store = os.path.realpath(state_path())
-        inside = is_within(store, root) and git.attempt("check-ignore", "-q", store)[0]
-        git("add", "-A", "--", ".", *([f":(exclude,literal){store}"] if inside else []))
-        yield git
-    finally:
-        remove_file(index)
+        if is_within(store, self.folder) and not is_within(self.folder, store):
+            changed = {path for path in changed if not is_within(self.full(path), store)}
+        self.add([path for path in changed - submodules if not path.endswith("/")])
+
+    def add(self, paths: Sequence[str]) -> None:
+        """Take these paths from the disk, ignored or not. One that is no file there is dropped."""
+        self.feed("update-index", "--force-remove", "--stdin", lines=paths)
+        found = [path for path in paths if self.obstacle(path) == path and is_file(self.full(path))]
+        self.feed("update-index", "--add", "--replace", "--stdin", lines=found)
+
+    def obstacle(self, path: str) -> str:
+        """The path itself, or the file that stands where one of its folders would be."""
+        parts = path.split("/")
+        folders = ("/".join(parts[:depth]) for depth in range(1, len(parts)))
+        return next((folder for folder in folders if is_file(self.full(folder))), path)
+
+    def add_obstacles(self, paths: list[str]) -> None:
+        """Stage all that writing these paths would destroy, so that it merges or conflicts."""
+        found = set()
+        for path in map(self.obstacle, paths):
+            if is_file(self.full(path)):
+                found.add(path)
+                continue
+            for top, folders, files in os.walk(self.full(path)):
+                below = os.path.relpath(top, self.folder).replace(os.sep, "/")
+                found |= {f"{below}/{name}" for name in folders + files}
+        self.add([path for path in found if is_file(self.full(path))])
+
+    def export(self, commit: str, paths: list[str], folder: str) -> None:
+        """Write files of a commit into another folder, as a checkout would write them."""
+        self("read-tree", commit)
+        self.feed("checkout-index", f"--prefix={folder}/", "--stdin", lines=paths)
 
 
 def snapshot(root: str) -> str:
-    with staged(root) as git:
-        return git("write-tree")
+    with Stage(root) as stage:
+        return stage("write-tree")
+
+
+def keep_line_endings(target: str, actual: str, checked_out: str) -> None:
+    """If git would write a file with other line endings than it really has, undo that."""
+    if file_size(actual) != file_size(checked_out) and not os.path.islink(target):
+        real, gits = read_bytes(actual), read_bytes(checked_out)
+        if real.replace(b"\r\n", b"\n") == gits.replace(b"\r\n", b"\n"):
+            text = read_bytes(target).replace(b"\r\n", b"\n")
+            with open(target, "wb") as file:
+                file.write(text.replace(b"\n", b"\r\n") if b"\r\n" in real else text)
+
+
+def keep_permissions(target: str, actual: str) -> None:
+    """Git knows only the run bit, and would make a private file readable to all."""
+    if os.path.isfile(actual) and not os.path.islink(actual) and not os.path.islink(target):
+        mode, runs = os.stat(actual).st_mode & 0o777, os.stat(target).st_mode & 0o100
+        if mode & 0o100 != runs:
+            mode = mode | (mode & 0o444) >> 2 if runs else mode & 0o666
+        os.chmod(target, mode)
+
+
+def move_all(moves: list[tuple[str, str]]) -> None:
+    """Make every move or none, and then remove the folders that were left empty."""
+
+    def move(source: str, target: str) -> None:
+        for folder, _, _ in os.walk(target, topdown=False):  # empty, or there was a conflict
+            os.rmdir(folder)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        rename(source, target)
+
+    done = []
+    try:
+        for source, target in moves:
+            move(source, target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            move(target, source)
+        raise
+    for source, _ in moves:
+        with suppress(OSError):
+            os.removedirs(os.path.dirname(source))
 
 
 class Worktree:
@@ -2363,14 +2527,15 @@ class Worktree:
     git from collecting it.
     """
 
-    NOTE = "Files that git ignores were not copied in, and will not be applied."
+    NOTE = "Ignored files and nested repositories were not copied in, and will not be applied."
 
     def __init__(self, record: Json) -> None:
-        self.id, self.root = pick(record, str, "id"), pick(record, str, "root")
+        self.record, self.id, self.root = record, pick(record, str, "id"), pick(record, str, "root")
         self.home = state_path("worktrees", file_key(f"w-{self.id}"))
         self.path = os.path.join(self.home, os.path.basename(self.root) or "root")
         self.ref = f"refs/ai-cli/{self.id}"
-        self.git = Git(self.root)
+        repository = pick(record, str, "repository")
+        self.git = Git(repository, GIT_DIR=repository)
 
     @classmethod
     def of(cls, run: Run) -> Worktree | None:
@@ -2385,99 +2550,132 @@ class Worktree:
             raise Error(f"{folder} is not in a git repository; run `git init` or omit worktree.")
         if [int(n) for n in re.findall(r"\d+", git("version"))[:2]] < [2, 38]:
             raise Error(f"Worktrees need git 2.38 or later, and this is {git('version')}.")
-        if git.attempt("check-ignore", "-q", "./")[0] == 0 and root != os.path.realpath(folder):
+        if git("rev-parse", "--show-prefix") and git.attempt("check-ignore", "-q", "./")[0] == 0:
             raise Error(f"Git ignores {folder}, so no change could be applied; omit worktree.")
-        worktree = cls({"id": new_id(), "root": root})
+        repository = git("rev-parse", "--path-format=absolute", "--git-common-dir")
+        worktree = cls({"id": new_id(), "root": root, "repository": repository})
         try:
-            base = git.commit(snapshot(root), git.head())
-            make_folder(worktree.home)
-            git("update-ref", worktree.ref, base)
-            git("-c", "checkout.workers=0", "worktree", "add", "--detach", worktree.path, base)
+            worktree.check_out(Git(root))
         except BaseException:
             worktree.discard()
             raise
         return worktree
 
+    def check_out(self, git: Git) -> None:
+        import shutil
+
+        head = git.head()
+        base = git.commit(snapshot(self.root), head)
+        make_folder(self.home)
+        git("update-ref", self.ref, base)
+        git("-c", "checkout.workers=0", "worktree", "add", "--detach", self.path, base)
+        # Noted now, since an agent could point the .git link at settings that run a command.
+        self.record["git_dir"] = Git(self.path)("rev-parse", "--absolute-git-dir")
+        if head:  # what the user has not committed stays so, and out of the agent's branches
+            Git(self.path)("reset", "-q", head, "--")
+            for path in git.paths(head, base, "AM"):  # byte for byte, as a checkout is not
+                source, copy = os.path.join(self.root, path), os.path.join(self.path, path)
+                if os.path.isfile(copy) and not os.path.islink(copy):
+                    shutil.copy(source, copy)
+
     def place_for(self, folder: str) -> str:
         """Where a folder of the repository is in the worktree. Git leaves out empty ones."""
-        below = os.path.relpath(os.path.realpath(folder), self.root)
+        below = Git(folder)("rev-parse", "--show-prefix")
         return make_folder(os.path.normpath(os.path.join(self.path, below)))
 
     def base(self) -> str:
+        if not os.path.isdir(self.git.folder):
+            raise Error(
+                f"{self.git.folder} is gone; put it back, or copy the work from {self.path}."
+            )
         return self.git("rev-parse", "--verify", self.ref)
 
-    def current(self) -> str:
-        # Without its link, git would climb to some other repository and call every file deleted.
-        if not os.path.isfile(os.path.join(self.path, ".git")):
-            raise Error(f"{self.path} is no longer a git worktree; copy what you need from it.")
-        return snapshot(self.path)
+    def current(self) -> tuple[str, list[str]]:
+        """A tree of the files as they are now, and the nested repositories that it leaves out."""
+        base, git_dir = self.base(), pick(self.record, str, "git_dir")
+        with Stage(self.path, GIT_DIR=git_dir, GIT_WORK_TREE=self.path) as stage:
+            fields = stage.fields("diff-index", "--cached", "--ignore-submodules=none", base)
+            untracked, restored = [], []
+            for about, path in zip(fields[::2], fields[1::2], strict=True):
+                old_mode, new_mode, old_id, _, letter = about[1:].split()
+                if GITLINK in (old_mode, new_mode):
+                    restored.append(f"{old_mode} {old_id}\t{path}")
+                    stage.left_out.add(path)
+                elif letter == "D":  # if it is only ignored now, it must not count as deleted
+                    untracked.append(path)
+            stage.add(untracked)
+            stage.feed("update-index", "--index-info", lines=restored)
+            return stage("write-tree"), sorted(stage.left_out)
 
-    def apply(self) -> list[Json]:
+    def apply(self) -> tuple[list[Json], list[str]]:
         """Merge the changes into the user's files, or change nothing and raise."""
-        base, tree = self.base(), self.current()
-        changes = self.git.changes(base, tree)
+        base, (tree, left_out) = self.base(), self.current()
+        if not os.path.isdir(self.root):
+            raise Error(f"{self.root} is gone; take the changes as a patch, with diff.")
         theirs = self.git.commit(tree, base)
-        with staged(self.root) as git:
-            self.stage_hidden(git, self.applicable_paths(base, tree))
-            ours = git.commit(git("write-tree"), base)
+        with Stage(self.root) as stage:
+            stage.add_obstacles(stage.paths(base, tree))
+            ours = stage.commit(stage("write-tree"), base)
             flags = ("--write-tree", "--name-only", "--no-messages", "-z")
-            code, output, complaint = git.attempt("merge-tree", *flags, ours, theirs)
-            merged, *conflicts = filter(None, os.fsdecode(output or b"?").split("\0"))
+            code, output, complaint = stage.attempt("merge-tree", *flags, ours, theirs)
+            merged, _, conflicts = os.fsdecode(output).strip("\0").partition("\0")
             if code:
-                names = ", ".join(re.sub(r"~[0-9a-f]{40,}$", "", name) for name in conflicts)
+                names = re.sub(r"~[0-9a-f]{40,}", "", conflicts).replace("\0", ", ")
                 raise Error(
                     f"Nothing was applied: {shorten(names or complaint, 2000)} would conflict; "
-                    f"make your copy agree with {self.path} there, and apply again."
+                    f"make the clashing lines the same here and in {self.path}, and apply again."
                 )
-            git("read-tree", "-m", "-u", "--no-sparse-checkout", ours, merged)
+            self.write(stage, ours, merged)
         self.git("update-ref", self.ref, theirs)
-        return changes
+        return self.git.changes(base, tree), left_out
 
-    def applicable_paths(self, base: str, tree: str) -> list[str]:
-        fields = self.git("diff-tree", "-r", "-z", base, tree).split("\0")
-        for modes, path in zip(fields[::2], fields[1::2], strict=False):
-            if modes.split()[1] == "160000":  # git holds only a pointer to such a folder's files
-                raise Error(
-                    f"Nothing was applied, because {path} is a repository of its own; "
-                    f"move it out of {self.path} or delete its .git, and apply again."
-                )
-        return fields[1::2]
-
-    def stage_hidden(self, git: Git, paths: list[str]) -> None:
-        """Bring in whatever is in the way of `paths` on disk, even if it is ignored or marked as
-        unchanged. Git would overwrite such files; once staged, they merge or conflict."""
-        found = set()
-        for path in paths:
-            full = os.path.join(self.root, path)
-            while not os.path.lexists(full) and not os.path.isdir(os.path.dirname(full)):
-                full = os.path.dirname(full)
-            if os.path.isdir(full) and not os.path.islink(full):
-                found |= {os.path.join(top, n) for top, _, names in os.walk(full) for n in names}
-            elif os.path.lexists(full):
-                found.add(full)
-        listing = b"".join(os.fsencode(os.path.relpath(f, self.root)) + b"\0" for f in found)
-        git("update-index", "--add", "--replace", "-z", "--stdin", data=listing)
-        for flag in ("--no-assume-unchanged", "--no-skip-worktree", "--add"):
-            git("update-index", flag, "-z", "--stdin", data=listing)
+    def write(self, stage: Stage, ours: str, merged: str) -> None:
+        """Prepare every file beside the user's, then swap them. Git would stop half-way."""
+        scratch = os.path.join(self.root, f".ai-cli-{new_id()}")
+        old, new = stage.paths(ours, merged, "DMT"), stage.paths(ours, merged, "AMT")
+        try:
+            stage.export(ours, stage.paths(ours, merged, "M"), f"{scratch}/before")
+            stage.export(merged, new, f"{scratch}/new")
+            for path in new:
+                target, mine = f"{scratch}/new/{path}", stage.full(path)
+                if is_file(mine):
+                    keep_line_endings(target, mine, f"{scratch}/before/{path}")
+                    keep_permissions(target, mine)
+                else:
+                    keep_line_endings(target, os.path.join(self.path, path), target)
+        except BaseException:
+            remove_folder(scratch)
+            raise
+        moves = [(stage.full(path), f"{scratch}/old/{path}") for path in old]
+        try:
+            move_all(moves + [(f"{scratch}/new/{path}", stage.full(path)) for path in new])
+        except OSError as error:
+            if any(is_file(saved) for _, saved in moves):
+                raise Error(f"Applying failed half-way; your files are in {scratch}/old.") from None
+            remove_folder(scratch)
+            raise Error(f"Nothing was applied: {explain(error)}") from None
+        remove_folder(scratch)
 
     def discard(self) -> None:
+        remove_folder(self.home)
+        if os.path.exists(self.home):
+            raise Error(f"Some files in {self.home} cannot be deleted; remove them, and try again.")
         self.git.attempt("worktree", "remove", "--force", "--force", self.path)
         self.git.attempt("update-ref", "-d", self.ref)
-        remove_folder(self.home)
 
 
-def record_changes(run: Run) -> Json:
+def record_changes(run: Run) -> None:
     """Measure what an ended run's worktree holds, once, so that its result never changes."""
-    worktree = Worktree.of(run)
-    if not worktree:
-        return {}
+    if not (worktree := Worktree.of(run)):
+        return
     try:
-        found: Json = {"changes": worktree.git.changes(run.text("snapshot"), worktree.current())}
+        tree, left_out = worktree.current()
+        changes = worktree.git.changes(run.text("snapshot"), tree)
+        found: Json = {"tree": tree, "changes": changes, "left_out": left_out[:20]}
     except (Error, OSError) as error:
         found = {"changes_error": explain(error)}
     with suppress(OSError):
         replace_file(run.path("changes.json"), compact(found))
-    return found
 
 
 # === 9. Supervisor ===============================================================================
@@ -2548,7 +2746,7 @@ def rescue(job: Json, folder: str) -> None:
     """The guard's main function, reached only if the supervisor dies. It still holds the lock."""
     run = Run.load(folder)
     if run and run.marker.text == job["record"]["marker"] and not run.recorded_outcome():
-        run.bury()
+        run.bury(inside=True)
         record_changes(run)
 
 
@@ -2732,18 +2930,23 @@ class Supervisor:
             if output or not self.has_finished():
                 last_busy = self.clock
             quiet = self.clock - last_output
-            if stopped := stopped or self.session_failure() or self.over_limit(quiet):
-                self.stop_everything()
-                return stopped
-            if self.clock - last_busy > LINGER_SECONDS:
+            stopped, limit = stopped or self.session_failure(), self.over_limit(quiet)
+            lingering = limit or self.clock - last_busy > LINGER_SECONDS
+            if lingering and self.has_finished() and not stopped:
                 self.tree.stop(nested=False)
                 return 0
+            if stopped := stopped or limit:
+                self.stop_everything()
+                return stopped
             if not output:
                 time_left = self.run.record.get("max_seconds", FOREVER) - self.clock
                 self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
 
     def stop_everything(self) -> None:
-        self.run.stop_nested()
+        """Nested runs go first, so that each can record that it was killed."""
+        nested, deadline = self.run.stop_nested(), time.monotonic() + GRACE_SECONDS + 1
+        while any(map(Run.alive, nested)) and time.monotonic() < deadline:
+            time.sleep(0.01)
         self.tree.stop(nested=True)
 
     def has_finished(self) -> bool:
@@ -2831,16 +3034,23 @@ need, and report real problems first, each with its file and line.
 {prompt}"""
 
 
-def digest(last: Run) -> str:
-    """Retell a chain of runs within a fixed size. The first is always kept: it set the task."""
+def chain_of(last: Run) -> list[Run]:
+    """A run and those that it follows, oldest first."""
     chain = [last]
     while len(chain) < 1000 and (earlier := chain[-1].previous()):
         chain.append(earlier)
-    chain.reverse()
+    return chain[::-1]
+
+
+def digest(last: Run) -> str:
+    """Retell a chain of runs within a fixed size. The first is always kept: it set the task."""
+    chain = chain_of(last)
     kept = chain if len(chain) <= 20 else [chain[0], *chain[-19:]]
     turns = [retell(run, DIGEST_CHARS // len(kept)) for run in kept]
     if kept is not chain:
         turns.insert(1, f"({len(chain) - len(kept)} turns are left out here.)")
+    if chain[0].text("follows"):
+        turns.insert(0, "(Earlier turns have been deleted.)")
     return "\n\n".join(turns)
 
 
@@ -2871,13 +3081,15 @@ def abridge(text: str, limit: int) -> str:
 
 
 def diff_for_review(run: Run) -> str:
-    if worktree := Worktree.of(run):
-        patch = worktree.git.patch(run.text("snapshot"), worktree.current(), binary=False)
+    if record := pick(run.record, dict, "worktree"):
+        kept = Worktree.of(run)
+        tree = kept.current()[0] if kept else pick(run.read("changes.json"), str, "tree")
+        patch = Worktree(record).git.patch(run.text("snapshot"), tree, binary=False)
     elif find_program("git", program_folders()) and (root := Git(run.text("workFolder")).root()):
-        git = Git(root)
+        git, began = Git(root), chain_of(run)[0].text("startTime")
+        before = git.attempt("rev-list", "-1", f"--before={began}", "HEAD")[1].decode().strip()
         patch = b"(Everything since the last commit before the task, whoever changed it.)\n"
-        before = git.attempt("rev-list", "-1", f"--before={run.text('startTime')}", "HEAD")[1]
-        patch += git.patch(before.decode().strip() or git("mktree"), snapshot(root), binary=False)
+        patch += git.patch(before or git("mktree"), snapshot(root), binary=False)
     else:
         return "(There is none, because the folder is not in a git repository.)"
     note = "\n(The diff is cut here; read the files.)" if len(patch) > REVIEW_DIFF_BYTES else ""
@@ -2885,10 +3097,15 @@ def diff_for_review(run: Run) -> str:
 
 
 def enclosing_run() -> Marker:
-    """The marker of the run that we are inside, if any."""
+    """The marker of the run that we are inside, if any, with the strictest limits around us."""
     around = enclosing_markers(lambda: [run.marker for run in ticket_holders()])
-    markers = [Marker(os.environ.get(MARKER_VARIABLE, "")), *around]
-    return max(markers, key=lambda marker: len(marker.ids))
+    markers = [m for m in (Marker(os.environ.get(MARKER_VARIABLE, "")), *around) if m.ids]
+    if not markers:
+        return Marker("")
+    innermost = max(markers, key=lambda marker: len(marker.ids))
+    innermost.access = min((marker.access for marker in markers), key=ACCESS_LEVELS.index)
+    innermost.max_depth = min(marker.max_depth for marker in markers)
+    return innermost
 
 
 class Plan:
@@ -2899,7 +3116,7 @@ class Plan:
         self.record: Json = {"format": STORE_FORMAT}
         self.source = self.find_source()
         self.reviewing = "review" in arguments
-        # A bare session brings its agent and its access; the rest carries over only from a pid.
+        # A bare session brings its agent, access and worktree; the rest comes only with a pid.
         self.carried = self.source.record if self.source and "session_id" not in arguments else {}
         self.folder = self.find_folder()
         self.prompt = self.read_prompt()
@@ -2938,7 +3155,9 @@ class Plan:
         if path:
             prompt = read_text(os.path.join(self.folder, path), "prompt file", LONGEST_PROMPT)
         elif not prompt and not self.reviewing:
-            raise UsageError("The prompt is missing or blank; give prompt or prompt_file.")
+            raise UsageError(
+                "The prompt is missing or blank; give its text, or a file that holds it."
+            )
         try:
             size = len(prompt.encode())
         except UnicodeEncodeError as error:
@@ -2963,6 +3182,9 @@ class Plan:
             if source and source.agent == agent and carried in source.adapter.efforts(model):
                 default_effort = default_effort or carried
         backend = config.backend(agent)
+        known = [*config.aliases, *config.custom_agents, *catalogue(), *AGENTS]
+        if agent == Claude.name and model and model not in known:  # it may be valid all the same
+            self.record.update(present(model_hint=suggestion(model, known, "")))
         self.record.update(toolType=agent, output=backend.format)
         effort = config.check_effort(model or agent, effort or default_effort)
         self.record.update(present(model=requested, resolved_model=model, effort=effort))
@@ -2991,14 +3213,18 @@ class Plan:
         self.record.update(access=access, marker=marker)
 
     def start(self, awaited: bool) -> Run:
-        launch = self.backend.launch(self.folder)
-        if not self.given.get("worktree", bool(self.carried.get("worktree"))):
-            return start_supervisor(self.job(launch, awaited))
-        with store_lock(WORKTREES_LOCK):  # so that it is not applied or discarded meanwhile
-            inherited = Worktree.of(self.source) if self.source and self.carried else None
-            if inherited and is_within(os.path.realpath(self.folder), inherited.root):
-                return start_supervisor(self.job(launch, awaited, inherited))
-        if self.reviewing and "worktree" not in self.given:  # it was discarded: read the folder
+        launch, wanted = self.backend.launch(self.folder), self.given.get("worktree")
+        if self.source and self.source.record.get("worktree") and wanted is not False:
+            with store_lock(WORKTREES_LOCK):  # so that it is not applied or discarded meanwhile
+                old = Worktree.of(self.source)
+                own = (
+                    wanted and "session_id" in self.given
+                )  # forks of one session work side by side
+                if old and not own and Git(self.folder).root() == old.root:
+                    return start_supervisor(self.job(launch, awaited, old))
+            # That one is gone. Work that was kept from the user's files stays so, in a new one.
+            wanted = wanted or bool(self.carried and not self.reviewing)
+        if not wanted:
             return start_supervisor(self.job(launch, awaited))
         worktree = Worktree.create(self.folder)
         try:
@@ -3011,10 +3237,8 @@ class Plan:
         record = self.record
         if worktree:
             launch.cwd = launch.env["PWD"] = worktree.place_for(self.folder)
-            launch.env = {k: v for k, v in launch.env.items() if k not in GIT_LOCATION_VARIABLES}
-            record.update(
-                worktree={"id": worktree.id, "root": worktree.root}, snapshot=worktree.base()
-            )
+            launch.env = without_git_location(launch.env)
+            record.update(worktree=worktree.record, snapshot=worktree.base())
         launch.model = self.backend.adapter.model_flag(record.get("resolved_model", ""))
         launch.model = launch.model if self.backend.built_in else ""
         launch.effort, launch.access = record.get("effort", ""), record["access"]
@@ -3088,6 +3312,7 @@ class Call:
     room: int | None = None  # bytes for the reply
     patience = FOREVER  # seconds that `run` may wait
     tick = 2.0  # seconds between two reports
+    shows_results = True
 
     def __init__(self, own_runs: dict[int, str] | None = None) -> None:
         import queue
@@ -3172,7 +3397,7 @@ def wait_for(
 
 
 # === 12. Declarations ============================================================================
-# An operation is declared once. Its MCP tool, its command and their checks all come from that.
+# An operation is declared once. Its MCP tool, its command and their checks come from that.
 
 
 class Param:
@@ -3262,8 +3487,9 @@ class Operation:
     def perform(self, call: Call, given: Json, side: str = "mcp") -> Any:
         params = {param.name: param for param in self.params_for(side)}
         for name in given:
-            if self.strict and name not in params:
-                hint = suggestion(name[:50], params, f"use {', '.join(params)}.")
+            # To ignore a shell's option here would widen the call, as with cleanup's pids.
+            if name not in params and (self.strict or any(p.name == name for p in self.params)):
+                hint = suggestion(name[:50], params, "leave it out.")
                 raise UsageError(f"{self.tool} has no argument {quote(name)}; {hint}")
         arguments = {}
         for name, param in params.items():
@@ -3333,6 +3559,7 @@ class Result:
             review_of=run.record.get("review_of"),
             worktree=worktree and {"path": Worktree(worktree).path, "note": Worktree.NOTE},
             changes_error=self.changes.get("changes_error"),
+            left_out=self.changes.get("left_out"),
         )
 
     def render(self, cap: int) -> Json:
@@ -3408,7 +3635,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
         reply = flag(result.outline() for result in results)
     for result, rendered in zip(results, reply, strict=True):
         whole = "agent" in rendered and "next_offset" not in rendered
-        if result.run.last_outcome and whole and not call.cancelled:
+        if result.run.last_outcome and whole and call.shows_results and not call.cancelled:
             remove_file(result.run.path("unread"))
     return reply
 
@@ -3438,7 +3665,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
         "text",
         "Picks the agent too; default Claude.",
         "--model -m",
-        shell_about="A model or alias from `ai-cli models`. It picks the agent too; default Claude.",
+        shell_about="A model or alias from `ai-cli models`. It picks the agent; default Claude.",
     ),
     Param("reasoning_effort", "text", "Claude, Codex: low, medium, high, xhigh; some max, ultra."),
     Param("session_id", "text", "Continue this session."),
@@ -3646,6 +3873,7 @@ class Window:
             "events": events,
             "truncated": len(self.found) > count,
             "error": self.error,
+            **present(queued=status == "running" and run and run.has("queued")),
         }
 
 
@@ -3687,13 +3915,14 @@ def peek(call: Call, arguments: Json) -> Json:
         if not any(going) or (cursor is not None and any(window.full for window in windows)):
             break
     elapsed = round(time.time() - began, 2)
+    others = [f"{pid}:{at}" for pid, at in (cursor or {}).items() if pid not in pids][:64]
 
     def reply(count: int, cap: int = sys.maxsize) -> Json:
         return {
             "peek_started_at": timestamp(began),
             "observed_duration_sec": elapsed,
             "processes": [window.render(count, cap) for window in windows],
-            "cursor": ",".join(window.cursor(count) for window in windows),
+            "cursor": ",".join([window.cursor(count) for window in windows] + others),
         }
 
     # Fewer events first, since the cursor brings the rest; one each is cut only if it must be.
@@ -3811,7 +4040,7 @@ def reason_to_keep(run: Run, spare_unread: bool) -> str:
     if not run.outcome():
         return "it is still running"
     if Worktree.of(run):
-        return "its worktree has not been discarded"
+        return "its worktree is still there; discard it first"
     return "its result has not been read" if spare_unread and run.has("unread") else ""
 
 
@@ -3854,6 +4083,8 @@ def examine(backend: Backend) -> Json:
     found, agent = backend.locate(), backend.adapter
     if not found["available"]:
         install = f"Install it: {agent.install}" if agent.install else "Install its program."
+        if found["lookup"] == "env":
+            install = f"Fix or unset {backend.name.upper()}_CLI_NAME, which names no program."
         return {**found, "nextStep": found.get("error") or install}
     ready = f"Try it: ai-cli run --wait --model {backend.name} 'Say hello'"
     if not backend.built_in:  # we know no flag that would not be taken for a prompt
@@ -3958,7 +4189,8 @@ def idle_worktree(pid: int) -> Iterator[Worktree]:
     with store_lock(WORKTREES_LOCK):
         worktree = worktree_of(pid)
         for other in ticket_holders():
-            if dig(other.record, "worktree", "id") == worktree.id and not other.outcome():
+            there = is_within(os.path.realpath(other.cwd), os.path.realpath(worktree.path))
+            if there and not other.outcome():  # one of its chain, or one nested in those
                 raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
         yield worktree
 
@@ -3966,10 +4198,11 @@ def idle_worktree(pid: int) -> Iterator[Worktree]:
 @Operation("", "diff", "Print the changes in a run's worktree as a patch.", PID)
 def diff_worktree(call: Call, arguments: Json) -> Json:
     worktree = worktree_of(arguments["pid"])
-    base, tree = worktree.base(), worktree.current()
+    base, (tree, left_out) = worktree.base(), worktree.current()
     changes, patch = worktree.git.changes(base, tree), worktree.git.patch(base, tree, not call.room)
     text = patch[: call.room].decode(errors="replace" if call.room else "surrogateescape")
     whole = {"pid": arguments["pid"], "changes": changes, "diff": text}
+    whole.update(present(left_out=left_out[:20]))
     if call.room is None or (len(patch) <= call.room and call.fits(whole)):
         return whole
     replace_file(path := worktree.path + ".patch", patch)
@@ -3984,13 +4217,14 @@ def diff_worktree(call: Call, arguments: Json) -> Json:
 @Operation("", "apply", "Merge a run's worktree into your files, or change nothing.", PID)
 def apply_worktree(call: Call, arguments: Json) -> Json:
     with idle_worktree(arguments["pid"]) as worktree:
-        changes = worktree.apply()
+        changes, left_out = worktree.apply()
     count = counted(len(changes), "change")
     message = f"Applied {count} to {worktree.root}. The worktree stays until it is discarded."
 
     def reply(shown: int) -> Json:
         applied = {"pid": arguments["pid"], "status": "applied", "message": message}
-        return {**applied, "changes": changes[:shown], **present(truncated=shown < len(changes))}
+        more = present(left_out=left_out[:20], truncated=shown < len(changes))
+        return {**applied, "changes": changes[:shown], **more}
 
     return call.fit(reply, len(changes))
 
@@ -3999,8 +4233,6 @@ def apply_worktree(call: Call, arguments: Json) -> Json:
 def discard_worktree(call: Call, arguments: Json) -> Json:
     with idle_worktree(arguments["pid"]) as worktree:
         worktree.discard()
-    if os.path.exists(worktree.home):
-        raise Error(f"Some files in {worktree.home} could not be deleted; remove them by hand.")
     return {"pid": arguments["pid"], "status": "discarded", "message": "The worktree was deleted."}
 
 
@@ -4113,7 +4345,7 @@ class Request:
         token = self.meta.get("progressToken")
         self.token = token if is_id(token) else None
         self.revision = ""
-        self.open = True
+        self.open, self.reached = True, -FOREVER
         self.interruption: bool | None = None  # True: cancelled. False: asked to hurry.
         self.listener: Callable[[bool], None] | None = None
 
@@ -4130,7 +4362,10 @@ class Request:
 
     def progress(self, fields: Json) -> None:
         with self.server.lock:
-            if self.open and self.token is not None:
+            reached = fields.get("progress")
+            rising = type(reached) in (int, float) and fields["progress"] > self.reached
+            if self.open and self.token is not None and rising:
+                self.reached = fields["progress"]
                 self.server.notify(
                     "notifications/progress", {**fields, "progressToken": self.token}
                 )
@@ -4183,7 +4418,9 @@ class Server:
                 elif line.strip():
                     self.receive(line)
         self.closing = True
-        self.wind_up()
+        winding = threading.Thread(target=self.wind_up, daemon=True)
+        winding.start()
+        winding.join(CLOSING_SECONDS + 0.3)  # it blocks for good if the client has stopped reading
 
     def wind_up(self) -> None:
         for request in list(self.subscriptions):
@@ -4463,6 +4700,7 @@ PROXY_SETTINGS = {  # each is QCLI_NAME, or QODALIS_CLI_NAME
     "TRUST_CERT": "true turns off the check of the server's certificate.",
     "ENV_FILE": "A file of KEY=value lines, as with --env-file.",
 }
+PLACEHOLDER = r"\{env:\w+\}|\$\{[\w.]+(:.*)?\}|\$[A-Z]+(_[A-Z]+)+|%[A-Z_]+%"
 SETTING_PREFIXES = ("QCLI_", "QODALIS_CLI_")
 
 
@@ -4504,8 +4742,8 @@ def normalize_url(given: str, variable: str) -> str:
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
         if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:-]+", host):
             raise ValueError(given)
-        if "@" in parts.path + parts.query + parts.fragment and port:
-            raise ValueError(given)  # a password with a / in it, read as a port and a path
+        if re.search("[^/]@", parts.path) or ("@" in parts.path and ":" in parts.netloc):
+            raise ValueError(given)  # a password with a / in it, read as a host and a path
         path = percent_encode(parts.path, safe="/%!$&'()*+,;=:@[]")
     except ValueError:
         shown = quote(re.sub(r"(?s)[?#].*", "", re.sub(r"(?s)^(\w+://)?.*@", r"\1...@", given)))
@@ -4546,7 +4784,7 @@ class ProxyConfig:
         """The variable that gives a setting, and its value."""
         for variable in (prefix + name for prefix in SETTING_PREFIXES):
             if value := self.env.get(variable, "").strip():
-                if re.fullmatch(r"\$?\{env:\w+\}|\$\{\w+(:.*)?\}|[$%](QCLI|QODALIS)_\w+%?", value):
+                if re.fullmatch(PLACEHOLDER, value):
                     raise Error(
                         f"{variable} holds a placeholder that the client did not expand; "
                         "set that variable where the client starts, or use --env-file."
@@ -4606,11 +4844,17 @@ class ProxyConfig:
             yield "QCLI_TRUST_CERT is on, so the server's certificate is not checked."
         for name, patterns in (("QCLI_TOOLS", self.tools), ("QCLI_EXCLUDE", self.exclude)):
             for pattern in patterns:
-                if pattern != pattern.lower() or "*" in pattern[:-1]:
+                if not re.fullmatch(r"[a-z0-9_-]*\*?", pattern):
                     yield (
                         f"{quote(pattern)} in {name} will match nothing: tool names are lower "
-                        "case, and only a final * is a wildcard."
+                        "case, commas separate them, and only a final * is a wildcard."
                     )
+        known = [prefix + name for prefix in SETTING_PREFIXES for name in PROXY_SETTINGS]
+        for name in self.env:
+            if name.startswith(SETTING_PREFIXES) and name not in known:
+                yield f"{quote(name)} is not a setting; {suggestion(name, known, 'see --help.')}"
+        if (path := self.env.get("SSL_CERT_FILE")) and not os.path.isfile(path):
+            yield f"SSL_CERT_FILE is {quote(path)}, which does not exist; fix the path."
 
 
 def load_proxy_config(
@@ -4626,7 +4870,7 @@ TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
 IDLE_SECONDS_FOR_WRITES = 0.8  # a server that closed it just as we sent would leave us in doubt
 MOST_PAGES = 1000
-MOST_REJECTIONS = 3  # of one password, over all starts; the server locks the account at 5
+MOST_REJECTIONS = 4  # for an account, over all starts; the fifth would lock it
 UNKNOWN_OUTCOME = "The call may have run and was not sent again; check before you repeat it."
 
 
@@ -4706,6 +4950,8 @@ class Pool:
         local = re.fullmatch(r"((.+\.)?localhost\.?|127(\.\d+){3}|\[::1\])(:\d+)?", self.host)
         if self.config.url.startswith("https") and not local:
             proxies = present(https=urllib.request.getproxies().get("https"))
+            if not re.fullmatch(r"(https?://)?([^/]*@)?[\w.:\[\]-]+/?", proxies.get("https", "-")):
+                raise Error("HTTPS_PROXY is not the URL of an HTTP proxy; write http://host:port.")
             opener.add_handler(urllib.request.ProxyHandler(proxies))
         return opener
 
@@ -4763,7 +5009,7 @@ class Exchange:
         self.connection: http.client.HTTPConnection | None = None
         self.response: http.client.HTTPResponse | None = None
         self.socket: socket.socket | None = None
-        self.sent = self.aborted = False
+        self.sent = self.aborted = self.proxied = False
 
     def __enter__(self) -> Exchange:
         return self
@@ -4785,6 +5031,8 @@ class Exchange:
             remedy = (
                 "set SSL_CERT_FILE to its CA's file, or QCLI_TRUST_CERT=true to skip the check."
             )
+            if "mismatch" in error.verify_message:
+                remedy = "put the name that is on it in QCLI_URL, or set QCLI_TRUST_CERT=true."
             problem = f"The certificate of {self.url} is not trusted ({error.verify_message})"
             return RemoteError("certificate", f"{problem}; {remedy}")
         if isinstance(error, TimeoutError) and not self.socket:
@@ -4795,8 +5043,7 @@ class Exchange:
             return RemoteError("unreachable", str(Dropped(self.url, reason, False)))
         if isinstance(error, TimeoutError):
             message = f"{self.url} did not answer within {self.limit} ms; raise {self.setting}"
-            doubt = "" if self.repeatable else f" {UNKNOWN_OUTCOME}"
-            return RemoteError("timeout", f"{message} if it needs longer.{doubt}")
+            return RemoteError("timeout", f"{message} if it needs longer.")
         garbled = isinstance(error, http.client.HTTPException) and not isinstance(error, OSError)
         if (garbled and not isinstance(error, http.client.IncompleteRead)) or (
             isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER"
@@ -4804,9 +5051,8 @@ class Exchange:
             remedy = "check the port, and http or https, in QCLI_URL."
             return RemoteError("http", f"{self.url} did not answer in its protocol; {remedy}")
         number = 0 if isinstance(error, ssl.SSLError) else getattr(error, "errno", 0)
-        return Dropped(
-            self.url, errno.errorcode.get(number) or one_line(str(error), 200), self.sent
-        )
+        reason = errno.errorcode.get(number) or one_line(str(error), 200)
+        return Dropped(self.url, reason + (", via HTTPS_PROXY" if self.proxied else ""), self.sent)
 
     def request(self, method: str, url: str, headers: Json, body: bytes | None) -> int:
         """Send a request, following redirects that keep its body and stay on the server."""
@@ -4837,7 +5083,9 @@ class Exchange:
 
     def open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
         import http.client
+        import ssl
 
+        self.proxied = request.host != self.pool.host
         now, self.sent = time.monotonic(), False
         oldest = IDLE_SECONDS if self.repeatable else IDLE_SECONDS_FOR_WRITES
         self.connection = connection = self.pool.take(now - oldest)
@@ -4850,7 +5098,7 @@ class Exchange:
             raise ConnectionAbortedError
         sock.settimeout(max(self.deadline - time.monotonic(), 0.001))
         headers = {k: v for k, v in request.header_items() if k != "Proxy-authorization"}
-        with suppress(ConnectionError):  # a server that refuses early may still have said why
+        with suppress(ConnectionError, ssl.SSLError):  # it may have refused early, and said why
             connection.request(request.get_method(), request.selector, request.data, headers)
             self.sent = True
         reader: Any = TimedReader(sock, self.deadline)
@@ -4951,11 +5199,12 @@ class SharedAttempt:
 
 
 class Rejections:
-    """Counts a wrong password's tries across starts, since the server never forgets them."""
+    """Counts an account's wrong passwords across starts, since the server never forgets them."""
 
     def __init__(self, config: ProxyConfig) -> None:
         self.config, self.account = config, f"{config.user}@{config.url}"
         self.path = state_path("rejections", file_key(self.account))
+        self.insist = False  # try even a password that is known to be wrong
 
     def fingerprint(self) -> bytes:
         import hashlib
@@ -4963,17 +5212,35 @@ class Rejections:
         secret, salt = compact(self.config.password), compact(self.account)
         return hashlib.pbkdf2_hmac("sha256", secret, salt, 200_000)[:4].hex().encode()
 
-    def count(self) -> int:
-        noted = read_bytes(self.path).split()
-        return noted.count(self.fingerprint()) if noted else 0
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Allow one sign-in at a time, if it cannot lock the account, and note how it went."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # with no store, only this process's memory protects it
+                stack.enter_context(locked(f"{make_folder(state_path('rejections'))}/.lock"))
+            self.check(read_bytes(self.path).split())
+            try:
+                yield
+            except Refused as refusal:
+                if refusal.status == 401:
+                    with suppress(OSError):
+                        append_file(self.path, self.fingerprint() + b"\n")
+                raise
+            remove_file(self.path)
 
-    def add(self) -> None:
-        with suppress(OSError):
-            make_folder(os.path.dirname(self.path))
-            append_file(self.path, self.fingerprint() + b"\n")
-
-    def clear(self) -> None:
-        remove_file(self.path)
+    def check(self, noted: list[bytes]) -> None:
+        if len(noted) >= MOST_REJECTIONS:
+            remedy = f"sign in elsewhere to reset the server's count, then delete {self.path}"
+        elif noted and not self.insist and noted.count(self.fingerprint()) >= 2:
+            remedy = "if the password is right after all, run `ai-cli proxy --check`"
+        else:
+            return
+        raise RemoteError(
+            "login",
+            f"{self.config.url} has rejected the sign-in of {quote(self.config.user)} {len(noted)} "
+            f"times (401), and five lock the account; "
+            f"fix QCLI_USER and QCLI_PASSWORD, and {remedy}.",
+        )
 
 
 class RemoteServer:
@@ -4986,15 +5253,16 @@ class RemoteServer:
         self.config, self.log = config, log
         self.token = config.token
         self.secrets = {config.token, config.password, config.password.strip()}
+        self.closed = False
         self.session: Json | None = None  # token, id and revision
         self.instructions = ""
         self.tools: list[Json] | None = None
         self.tools_expire = 0.0
-        self.on_tools_changed: Callable[[list[Json], list[Json] | None], None] | None = None
+        self.on_tools_changed: Callable[[list[Json] | None], None] | None = None  # None: unread
         self.sign_in_refusal: tuple[RemoteError, float] | None = None  # and until when it holds
         self.ids = itertools.count(1)
         self.connecting, self.listing = SharedAttempt(), SharedAttempt()
-        self.pool = Pool(config)
+        self.pool, self.rejections = Pool(config), Rejections(config)
 
     def list_tools(self, refresh: bool = False) -> list[dict[str, Any]]:
         if refresh or self.tools is None or time.monotonic() > self.tools_expire:
@@ -5026,6 +5294,7 @@ class RemoteServer:
 
     def close(self) -> None:
         """End the session and sign out, taking 2 s at most."""
+        self.closed = True
         farewell = threading.Thread(target=self.say_goodbye, daemon=True)
         farewell.start()
         farewell.join(2)
@@ -5044,7 +5313,11 @@ class RemoteServer:
     def redact(self, value: Any) -> Any:
         """Hide our secrets in what the server says of a failure, in case it quotes them."""
         if isinstance(value, dict):
-            return {key: self.redact(item) for key, item in value.items()}
+            # MCP's own short keys and block types stay, even if the password is "text".
+            return {
+                self.redact(k) if len(k) > 12 else k: v if k == "type" else self.redact(v)
+                for k, v in value.items()
+            }
         if isinstance(value, list):
             return [self.redact(item) for item in value]
         if isinstance(value, str):
@@ -5084,10 +5357,10 @@ class RemoteServer:
                 break
             cursors.append(cursor)
         tools = list({tool["name"]: tool for tool in tools}.values())  # a looping list repeats
-        old, self.tools = self.tools, tools
+        self.tools = tools
         self.tools_expire = time.monotonic() + TOOLS_TTL_SECONDS
-        if old is not None and self.on_tools_changed:
-            self.on_tools_changed(old, tools)
+        if self.on_tools_changed:
+            self.on_tools_changed(tools)
         return tools
 
     def ask(
@@ -5096,7 +5369,7 @@ class RemoteServer:
         """Make a request, mending each of three things at most once: the connection, the sign-in
         and the session. It is sent again only if it cannot have run, or may safely run twice."""
         mended = set()
-        while True:
+        while not self.closed:
             try:
                 session = self.session or self.connecting(self.connect)
                 return self.rpc(session, method, params, repeatable, request)
@@ -5114,6 +5387,7 @@ class RemoteServer:
                     raise self.explain_refusal(error) from None
                 self.forget(error.session, with_token=fault == "sign-in")
             mended.add(fault)
+        raise RemoteError("cancelled", "The client was closed; make a new one.")
 
     def forget(self, session: Json, with_token: bool) -> None:
         """Drop what has expired, unless another thread has already replaced it."""
@@ -5142,19 +5416,12 @@ class RemoteServer:
         return session
 
     def sign_in(self) -> str:
-        config, rejections = self.config, Rejections(self.config)
+        config = self.config
         if self.sign_in_refusal and time.monotonic() < self.sign_in_refusal[1]:
             raise self.sign_in_refusal[0]
-        if rejections.count() >= MOST_REJECTIONS:
-            raise RemoteError(
-                "login",
-                f"{config.url} has rejected this password for {quote(config.user)} "
-                f"{MOST_REJECTIONS} times, and more would lock the account; fix QCLI_USER and "
-                "QCLI_PASSWORD, or try it once more with `ai-cli proxy --check`.",
-            )
         login = json.dumps({"username": config.user, "password": config.password}).encode()
         try:
-            with Exchange(self.pool) as exchange:
+            with self.rejections.attempt(), Exchange(self.pool) as exchange:
                 self.send(exchange, "POST", SESSIONS_PATH, {}, login)
                 token = pick(parse_object(exchange.read()), str, "token")
         except Refused as refusal:
@@ -5162,13 +5429,10 @@ class RemoteServer:
             if refusal.status in (400, 401, 403, 429):
                 pause = 60 if refusal.status == 429 else FOREVER
                 self.sign_in_refusal = (error, time.monotonic() + pause)
-            if refusal.status == 401:
-                rejections.add()
             raise error from None
         if not re.fullmatch(r"[!-~]+", token):
             problem = f"{config.url} sent no session token at sign-in"
             raise RemoteError("login", f"{problem}; check QCLI_URL, or use QCLI_TOKEN.")
-        rejections.clear()
         self.secrets.add(token)
         self.log(f"signed in as {config.user}")
         return token
@@ -5177,7 +5441,9 @@ class RemoteServer:
         url, user, status = self.config.url, quote(self.config.user), refusal.status
         if status in (400, 401, 403):
             problem = f"{url} rejected the sign-in of {user} ({status} {refusal.detail[:200]})"
-            return RemoteError("login", f"{problem}; fix QCLI_USER and QCLI_PASSWORD, and restart.")
+            return RemoteError(
+                "login", f"{problem}; check QCLI_USER, QCLI_PASSWORD and QCLI_URL, and restart."
+            )
         if status == 404:
             problem = f"{url} has no {SESSIONS_PATH} (404), so its users plugin is absent"
             return RemoteError("login", f"{problem}; use QCLI_TOKEN instead.")
@@ -5202,7 +5468,9 @@ class RemoteServer:
             return RemoteError("forbidden", f"{said}; {remedy_403}.")
         if status in (404, 405):
             problem = f"{said}, so there is no MCP at {url}{MCP_PATH}"
-            return RemoteError("not-enabled", f"{problem}; turn on the server's `mcp` option.")
+            return RemoteError(
+                "not-enabled", f"{problem}; check QCLI_URL, and the server's `mcp` option."
+            )
         return RemoteError("http", f"{said}; see the server's log.")
 
     def tell(self, session: Json, message: Json) -> None:
@@ -5237,12 +5505,20 @@ class RemoteServer:
                 ):
                     session["id"] = exchange.header("Mcp-Session-Id")
                 reply = self.await_reply(exchange, session, number, request)
-        except Dropped as error:
-            if error.sent and not repeatable:
-                problem = f"The connection to {self.config.url} broke mid-call ({error.reason})"
-                raise RemoteError("unknown-outcome", f"{problem}. {UNKNOWN_OUTCOME}") from None
-            raise
-        return self.unwrap(reply, repeatable)
+            return self.unwrap(reply)
+        except (RemoteError, Refused) as error:
+            turned_away = isinstance(error, Refused) and error.status < 500
+            if repeatable or turned_away or not exchange.sent:
+                raise
+            raise self.in_doubt(error) from None
+
+    def in_doubt(self, error: RemoteError | Refused) -> RemoteError:
+        """The failure of a write that reached the server. Nothing will send this one again."""
+        if isinstance(error, Dropped):
+            problem = f"The connection to {self.config.url} broke mid-call ({error.reason})."
+            return RemoteError("unknown-outcome", f"{problem} {UNKNOWN_OUTCOME}")
+        cause = self.explain_refusal(error) if isinstance(error, Refused) else error
+        return RemoteError(cause.kind, f"{cause} {UNKNOWN_OUTCOME}")
 
     def cancel(self, exchange: Exchange, session: Json, number: int) -> None:
         """Some servers stop when the connection closes, and others when they are told."""
@@ -5255,14 +5531,13 @@ class RemoteServer:
         exchange.abort()
         threading.Thread(target=tell, daemon=True).start()
 
-    def unwrap(self, reply: Json, repeatable: bool) -> Json:
+    def unwrap(self, reply: Json) -> Json:
         if isinstance(reply.get("result"), dict):
             return pick(reply, dict, "result")
         if error := self.redact(clip(pick(reply, dict, "error"))):
             code = pick(error, int, "code") or INTERNAL
             raise RpcError(code, pick(error, str, "message"), error.get("data"))
-        doubt = "" if repeatable else f" {UNKNOWN_OUTCOME}"
-        raise RemoteError("http", f"{self.config.url} sent no MCP answer; check QCLI_URL.{doubt}")
+        raise RemoteError("http", f"{self.config.url} sent no MCP answer; check QCLI_URL.")
 
     def await_reply(
         self, exchange: Exchange, session: Json, number: int, request: Request | None
@@ -5275,8 +5550,11 @@ class RemoteServer:
             for message in parsed if isinstance(parsed, list) else [parsed]:
                 if pick(message, str, "method"):
                     self.heed(message, session, request)
-                elif isinstance(message, dict) and message.get("id") in (number, None):
-                    return message
+                elif pick(message, dict).keys() & {"result", "error"} and message.get("id") in (
+                    number,
+                    None,
+                ):
+                    return dict(message)
         return {}
 
     def payloads(self, exchange: Exchange, session: Json) -> Iterator[bytes]:
@@ -5313,11 +5591,12 @@ class RemoteServer:
             with suppress(RemoteError, Refused):
                 self.tell(session, {"id": message["id"], **answer})
         elif message["method"] == "notifications/progress" and request:
-            request.progress(pick(message, dict, "params"))
-        elif message["method"] == "notifications/tools/list_changed" and self.tools is not None:
+            if dig(message, "params", "progressToken") == request.token:
+                request.progress(pick(message, dict, "params"))
+        elif message["method"] == "notifications/tools/list_changed":
             self.tools_expire = 0
             if self.on_tools_changed:
-                self.on_tools_changed(self.tools, None)
+                self.on_tools_changed(None)
 
 
 # === 20. Qodalis proxy ===========================================================================
@@ -5332,13 +5611,15 @@ class ProxyServer(Server):
     def __init__(self, remote: RemoteServer) -> None:
         super().__init__()
         self.remote, self.config = remote, remote.config
+        self.listed: list[Json] | None = None  # what the client has, until it is told otherwise
         remote.on_tools_changed = self.compare_tools
 
     def offered(self, tools: list[Json]) -> list[Json]:
         return [tool for tool in tools if not self.config.hidden_by(tool)]
 
-    def compare_tools(self, old: list[Json], new: list[Json] | None) -> None:
-        if new is None or self.offered(old) != self.offered(new):
+    def compare_tools(self, tools: list[Json] | None) -> None:
+        if self.listed is not None and (tools is None or self.offered(tools) != self.listed):
+            self.listed = None
             self.announce_tools_changed()
 
     def instructions(self) -> str:
@@ -5350,7 +5631,11 @@ class ProxyServer(Server):
         ).strip()
 
     def list_tools(self, request: Request) -> Json:
-        tools = self.offered(self.remote.list_tools())
+        self.listed, tools = None, []
+        try:
+            tools = self.offered(self.remote.list_tools())
+        finally:
+            self.listed = tools  # after a failure it has none, and must hear when there are some
         # The client had our instructions before we connected and learned the server's.
         meta = present(instructions=self.remote.instructions)
         return {"tools": tools, **present(_meta=meta)}
@@ -5364,8 +5649,8 @@ class ProxyServer(Server):
             raise RpcError(BAD_PARAMS, f"The tool {quote(name)} is turned off; see {setting}.")
         return self.remote.call_tool(name, arguments, request)
 
-    def wind_up(self) -> None:
-        super().wind_up()
+    def serve(self, source: IO[bytes], output: IO[bytes]) -> None:
+        super().serve(source, output)
         self.remote.close()
         self.remote.log("stopped")
 
@@ -5523,16 +5808,29 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
         notes.line(pick(result, str, "error", "message"), "failed")
     if "denied_tools" in result:
         notes.line(f"Denied: {', '.join(map(str, result['denied_tools']))}", "running")
-    if changes := result.get("changes"):
-        show_changes(notes, changes[:20])
-        pid, count = result["pid"], counted(len(changes), "file")
-        notes.line(f"{count} changed in the worktree: ai-cli diff|apply|discard {pid}")
-    if "worktree" in result:
-        notes.line(result.get("changes_error") or Worktree.NOTE, "dim")
+    if dig(result, "error", "kind") == "auth" or "root/sudo" in result.get("stderr", ""):
+        notes.line("For what to do: ai-cli doctor --deep", "dim")
+    if "worktree" in result and result["status"] != "running":
+        show_worktree(notes, result)
 
 
-def show_changes(screen: Screen, changes: list[Json]) -> None:
-    for change in changes:
+def show_worktree(notes: Screen, result: Json) -> None:
+    pid, changes = result["pid"], result.get("changes", [])
+    show_changes(notes, {**result, "changes": changes[:20]})
+    if not os.path.isdir(result["worktree"]["path"]):
+        notes.line("Its worktree has been discarded.", "dim")
+    else:
+        count = (
+            result.get("changes_error") or f"Its worktree had {counted(len(changes), 'change')}."
+        )
+        notes.line(f"{count} Next: ai-cli diff {pid}, then apply or discard.")
+        notes.wrapped("", Worktree.NOTE)
+
+
+def show_changes(screen: Screen, reply: Json) -> None:
+    for path in reply.get("left_out", []):
+        screen.line(f"  left out {path}, a repository of its own: copy it by hand", "failed")
+    for change in reply.get("changes", []):
         origin = f"{change['old_path']} -> " if "old_path" in change else ""
         screen.line(f"  {change['status']:<9}{origin}{change['path']}")
 
@@ -5605,15 +5903,17 @@ def show_events(out: Screen, events: Iterable[Json]) -> None:
 
 def view_peek(out: Screen, err: Screen, peeked: Json) -> None:
     for one in peeked["processes"]:
-        out.line(f"── {one['pid']} {one['agent'] or '?'} {one['status']}", one["status"])
+        out.line(f"── {one['pid']} {one['agent'] or '?'} {status_of(one)}", one["status"])
         show_events(out, one["events"])
         if one["error"] or one["truncated"] or not one["events"]:
             out.line(one["error"] or ("(more)" if one["truncated"] else "(nothing new)"), "dim")
-    err.line(f"Go on from here: --cursor {peeked['cursor']}", "dim")
+    if any(one["agent"] for one in peeked["processes"]):
+        err.line(f"Go on from here: --cursor {peeked['cursor']}", "dim")
 
 
 def view_diff(out: Screen, err: Screen, diff: Json) -> None:
     colours = {"+": "completed", "-": "failed", "@": "queued", "d": "bold"}
+    show_changes(err, {**diff, "changes": []})
     if not out.is_terminal:  # a patch must keep its every byte
         sys.stdout.buffer.write(diff["diff"].encode(errors="surrogateescape"))
         sys.stdout.buffer.flush()
@@ -5625,7 +5925,7 @@ def view_diff(out: Screen, err: Screen, diff: Json) -> None:
 
 
 def view_message(out: Screen, err: Screen, reply: Json) -> None:
-    show_changes(out, reply.get("changes", []))
+    show_changes(out, reply)
     out.line(reply["message"])
     for kept in reply.get("kept", []):
         out.line(f"  {kept['pid']}: {kept['reason']}", "dim")
@@ -5692,7 +5992,7 @@ class ShellCall(Call):
 
     def __init__(self, screen: Screen | None, announce: Screen | None) -> None:
         super().__init__()
-        self.screen, self.announce = screen, announce
+        self.screen, self.announce, self.shows_results = screen, announce, not announce
         self.run: Run | None = None
         self.drawn = 0
         self.latest: dict[int, tuple[str, int]] = {}  # by pid: its last event, and where that ends
@@ -5704,12 +6004,13 @@ class ShellCall(Call):
 
     def report(self, runs: list[Run]) -> None:
         if self.screen:
-            shown = sorted(runs, key=lambda run: bool(run.last_outcome))[
-                : max(self.screen.size()[1] - 2, 1)
-            ]
-            self.draw(self.screen.layout([self.row(run) for run in shown]))
+            room = max(self.screen.size()[1] - 3, 1)
+            shown = sorted(runs, key=lambda run: bool(run.last_outcome))[:room]
+            more = [f"... and {len(runs) - room} more"] if len(runs) > room else []
+            self.draw(self.screen.layout([self.row(run) for run in shown]) + more)
 
     def row(self, run: Run) -> list[str]:
+        ring(run.path("bell"))
         facts = run.read("summary.json")
         doing, position = self.latest.get(run.pid, ("", 0))
         for event, after in run.events(
@@ -5771,6 +6072,8 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         flag, equals, value = word.partition("=")
         if word == "--":
             loose += remaining
+        elif word.partition(" ")[0] in known and len(word.split()) == 2:  # zsh's unsplit $FLAGS
+            raise UsageError(f"{quote(word)} is one word; split it, or put -- before a prompt.")
         elif not re.fullmatch(r"--?[A-Za-z][\w-]*", flag):
             loose.append(word)
         elif flag not in known:
@@ -5796,7 +6099,8 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         if values:
             given[param.name] = from_word(param, values[0])
     if loose:
-        raise UsageError(f"{command} does not expect {quote(loose[0])}; see `ai-cli {command} -h`.")
+        extra = quote(re.sub(r"(?s)=.*", "=...", loose[0]))  # it may be a misplaced secret
+        raise UsageError(f"{command} does not expect {extra}; see `ai-cli {command} -h`.")
     return given
 
 
@@ -5816,12 +6120,13 @@ def from_word(param: Param, word: Any) -> Any:
     return word
 
 
-def print_overview(out: Screen) -> None:
+def print_overview(out: Screen, prefix: str) -> None:
     out.wrapped("", f"Run coding agents in the background: {AGENT_TITLES}.")
     out.line("\nUsage: ai-cli COMMAND [OPTIONS]\n")
     about = {name: operation.shell_about for name, operation in COMMANDS.items()}
     for name, text in {**about, **SERVERS}.items():
-        out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", text)[0])
+        if name.startswith(prefix):
+            out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", text)[0])
     out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
     out.line("Each command takes --help. Agents have approvals off, unless given --access.")
 
@@ -5863,6 +6168,11 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
         prepare_run(call, given)
     try:
         reply = COMMANDS[command].perform(call, given, "shell")
+    except KeyboardInterrupt:
+        call.draw([])
+        if command == "wait":
+            err.line("Stopped waiting; the runs go on.", "dim")
+        raise
     finally:
         call.draw([])
     if call.run and call.hurried:
@@ -5936,7 +6246,7 @@ def run_proxy(words: list[str], out: Screen) -> int:
 
 def check_proxy(proxy: ProxyServer, out: Screen, as_json: bool) -> None:
     config = proxy.config
-    Rejections(config).clear()
+    proxy.remote.rejections.insist = True
     try:
         names = [tool["name"] for tool in proxy.offered(proxy.remote.list_tools())]
     except RpcError as error:
@@ -5956,7 +6266,7 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
         words = [f"alias {words[1]}", *words[2:]]
     command, *words = words or ["help"]
     if command in ("help", "--help", "-h", "alias"):
-        print_overview(out)
+        print_overview(out, "alias" if command == "alias" else "")
     elif command in ("--version", "-v"):
         out.line(__version__)
     elif command == "proxy":
@@ -5966,7 +6276,8 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
     elif command == "mcp":
         print_help(out, command, SERVERS[command], OUTPUT_FLAGS[2:])
     elif command not in COMMANDS:
-        hint = suggestion(command, [*COMMANDS, *SERVERS, "--version"], "see `ai-cli --help`.")
+        meant = {"ls": "ps", "list": "ps", "status": "ps", "stop": "kill"}.get(command, command)
+        hint = suggestion(meant, [*COMMANDS, *SERVERS, "--version"], "see `ai-cli --help`.")
         raise UsageError(f"There is no command {quote(command)}; {hint}")
     elif (given := parse_words(command, shell_params(command), words)).pop("help", False):
         about = COMMANDS[command].shell_about
@@ -5986,10 +6297,10 @@ def main() -> int:
         return dispatch_command([mode, *sys.argv[1:]] if mode else sys.argv[1:], out, err)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 0
     except (Error, OSError) as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again to flush it
+        if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` does
+            return 0
         err.line(f"ai-cli: {explain(error)}")
         return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
 

@@ -282,7 +282,7 @@ class Case(unittest.TestCase):
     """A fresh home, store and work folder, with the stand-ins as the only agents."""
 
     maxDiff = None
-    script_path = SCRIPT
+    prefix, script_path = [], SCRIPT
 
     def setUp(self):
         self.home = Path(tempfile.mkdtemp(prefix="ai-cli-test-")).resolve()
@@ -316,7 +316,7 @@ class Case(unittest.TestCase):
             self.cli("kill", ticket.name.partition("-")[2], code=None)
 
     def argv(self, *words):
-        return [sys.executable, str(self.script_path), *map(str, words)]
+        return [*self.prefix, sys.executable, str(self.script_path), *map(str, words)]
 
     def cli(self, *words, code=0, env=None, input=b"", cwd=None):
         options = {"env": {**self.env, **(env or {})}, "cwd": cwd or self.work, "timeout": 240}
@@ -661,6 +661,9 @@ class Runs(Case):
             ("run x -m gpt-5.5 --reasoning-effort max", 1, "low, medium, high, xhigh\\."),
             ("run x --session-id=--help", 2, "session id"),
             ("run x --access=", 2, "--access"),
+            ("cleanup --older-than=", 2, "empty"),
+            ("rnu", 2, "did you mean run"),
+            ("run x --effort low", 2, "did you mean --reasoning-effort"),
             ("run x --acess edit", 2, "did you mean --access"),
             ("run x --access readonly", 2, "read-only"),
             ("reslt 1", 2, "did you mean result"),
@@ -671,6 +674,7 @@ class Runs(Case):
             with self.subTest(words):
                 self.assertRegex(self.refusal(*words.split(), code=code), expected)
         self.assertIn("Unicode", self.refusal("run", input=b"\xff"))
+        self.assertIn("one word", self.refusal("run", "--access read-only", "x", code=2))
         self.assertIn("16 MB", self.refusal("run", input=b"x" * (16 * 2**20 + 1)))
         self.assertIn(
             "AI_CLI_MAX_PARALLEL", self.refusal("run", "x", env={"AI_CLI_MAX_PARALLEL": "0"})
@@ -796,6 +800,7 @@ class Store(Case):
         self.assertEqual(
             [row["pid"] for row in client.tool("list_processes", all=True)], [near, far, own]
         )
+        self.assertIn("pids", client.refusal("cleanup_processes", pids=[near]))
         self.assertEqual(client.tool("cleanup_processes")["removedPids"], [own])
         self.assertEqual(len(self.json("ps")), 2)
 
@@ -835,6 +840,20 @@ class Lifetime(Case):
         self.assert_failure(result := self.wait(pid), "killed", "SIGINT")
         self.assertEqual(result["exitCode"], 130)
 
+    @posix
+    def test_kill_spares_a_stranger_who_started_a_marked_process_or_quotes_the_marker(self):
+        pid = self.start(script("gate()"))
+        marker = self.call_of(pid)["env"]["AI_CLI_RUN"]
+        editor = "import os, subprocess, sys\n"
+        editor += "env = {'AI_CLI_RUN': sys.argv[1].partition('=')[2]}\n"
+        editor += "child = subprocess.Popen(['/bin/sleep', '120'], env=env)\n"
+        editor += "print(flush=True); print(child.wait())"
+        argv = [sys.executable, "-c", editor, f"AI_CLI_RUN={marker}"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True) as stranger:
+            stranger.stdout.readline()
+            self.json("kill", pid)
+            self.assertEqual((stranger.stdout.read(), stranger.wait()), (b"-15\n", 0))
+
     def test_a_run_outlives_its_server(self):
         client = self.server()
         pid = client.tool("run", prompt=script("gate(); say('whole')"), workFolder=".")["pid"]
@@ -870,6 +889,7 @@ class Lifetime(Case):
         self.assert_failure(self.wait(silent), "timeout", "idle_seconds")
         self.assert_gone(self.children(1))
         self.assert_failure(self.wait(limited), "timeout", "max_seconds")
+        self.assert_answer(self.finish(script("end(); gate()"), "--idle-seconds", "3"), "OK")
 
     def test_an_agent_that_lingers_is_stopped_unless_work_is_pending(self):
         self.alter("LINGER_SECONDS = 30", "LINGER_SECONDS = 0.5")
@@ -898,7 +918,9 @@ class Lifetime(Case):
         kill_hard(lost)
         self.assert_failure(self.wait(lost), "lost")
         for pid in stopped:
-            self.assert_failure(self.wait(pid), "killed")
+            self.assert_failure(
+                self.wait(pid), "lost" if WINDOWS and pid == stopped[1] else "killed"
+            )
         self.open_gate()
         self.assertEqual(self.wait(free)["status"], "completed")
 
@@ -1055,7 +1077,12 @@ class Delegation(Case):
 
     def test_a_nested_run_has_no_more_access_than_its_parent(self):
         result = self.finish(
-            script("say(nest('--wait', '--access', 'full', 'hi'))"), "--access", "edit"
+            script(
+                "env = dict(os.environ, AI_CLI_RUN='full' + os.environ['AI_CLI_RUN'][4:])",
+                "say(nest('--wait', '--access', 'full', 'hi', env=env))",
+            ),
+            "--access",
+            "edit",
         )
         self.assertEqual(json.loads(result["agentOutput"]["message"])["access"], "edit")
 
@@ -1129,7 +1156,7 @@ class Worktrees(Case):
             changes,
             {"gone": "deleted", "né 日本": "renamed", "run.sh": "modified", "new/blob": "added"},
         )
-        self.assertIn("ignores", result["worktree"]["note"])
+        self.assertIn("Ignored files", result["worktree"]["note"])
         (self.home / "patch").write_bytes(self.cli("diff", pid).stdout)
         self.git("apply", "--check", str(self.home / "patch"))
         self.assertEqual(
@@ -1164,17 +1191,102 @@ class Worktrees(Case):
         self.assertEqual((self.work / "sub" / "f").read_text(), "one two")
         self.assertEqual((self.work / "a.txt").read_text(), "the user moved on")
 
-    def test_files_that_git_does_not_watch_are_never_overwritten(self):
-        self.git("update-index", "--assume-unchanged", "gone")
-        self.git("update-index", "--skip-worktree", "sub/keep")
-        for name in ("gone", "sub/keep", "dir.log/x"):
-            (self.work / name).parent.mkdir(exist_ok=True)
-            (self.work / name).write_text("my local edit")
+    def test_ignored_files_are_never_overwritten(self):
+        (self.work / "dir.log").mkdir()
+        (self.work / "dir.log" / "x").write_text("mine")
         before = self.state()
-        for name in ("secret.log", "secret.log/below", "dir.log", "gone", "sub/keep"):
+        for name in ("secret.log", "secret.log/below", "dir.log"):
             pid = self.change(f"write('.gitignore', ''); write({name!r}, 'theirs')")
             self.assertIn(name.removesuffix("/below"), self.refusal("apply", pid))
             self.assertEqual(self.state(), before)
+
+    def test_edits_hidden_by_index_flags_are_copied_and_merged(self):
+        self.git("update-index", "--assume-unchanged", "gone")
+        self.git("update-index", "--skip-worktree", "sub/keep")
+        for name in ("gone", "sub/keep"):
+            (self.work / name).write_text("mine")
+        self.json(
+            "apply", self.change(edit("gone", "mine", "ours"), edit("sub/keep", "mine", "ours"))
+        )
+        self.assertEqual({(self.work / n).read_text() for n in ("gone", "sub/keep")}, {"ours"})
+
+    def test_what_an_agent_does_in_git_costs_the_user_no_file(self):
+        before = self.state()[0]
+        pid = self.change(
+            "os.system('git checkout -qb fix main; git rm -q --cached gone')",
+            "write('.gitignore', '*.log\\ngone\\nuntracked\\n')",
+            "write('.git', 'gitdir: elsewhere')",
+        )
+        self.assertEqual([c["path"] for c in self.json("apply", pid)["changes"]], [".gitignore"])
+        self.assertEqual(self.state()[0].keys(), before.keys())
+        self.assertEqual(self.git("log", "--oneline", "main..fix"), "")
+
+    def test_permissions_and_line_endings_are_kept(self):
+        (self.work / ".gitattributes").write_text("* text=auto\n")
+        (self.work / "gone").write_bytes(b"a\r\nb\r\n")
+        self.git("-c", "core.safecrlf=false", "add", "gone")
+        (self.work / "gone").chmod(0o600)
+        lines = (
+            r"open('gone', 'a').write('c\n'); write('new.bat', 'n\r\n'); os.chmod('gone', 0o755)"
+        )
+        self.json("apply", self.change(lines))
+        self.assertEqual((self.work / "gone").read_bytes(), b"a\r\nb\r\nc\r\n")
+        self.assertEqual((self.work / "new.bat").read_bytes(), b"n\r\n")
+        self.assertEqual((self.work / "gone").stat().st_mode & 0o777, 0o700)
+
+    def test_files_folders_and_links_change_places(self):
+        pid = self.change(
+            "os.remove('gone'); write('gone/in', 'x'); os.remove('sub/keep'); os.rmdir('sub')",
+            "os.symlink('gone', 'sub'); os.remove('run.sh'); os.symlink('nowhere', 'run.sh')",
+        )
+        self.json("apply", pid)
+        self.assertEqual((self.work / "sub" / "in").read_text(), "x")
+        self.assertEqual(os.readlink(self.work / "run.sh"), "nowhere")
+        self.assertEqual(list(self.work.glob(".ai-cli-*")), [])
+
+    @posix
+    def test_an_apply_that_cannot_write_changes_nothing(self):
+        if ai_cli.is_root():  # who may write anywhere
+            if not shutil.which("setpriv"):
+                self.skipTest("needs setpriv")
+            self.prefix = ["setpriv", "--bounding-set=-dac_override"]
+        pid = self.change(
+            edit("a.txt", "1", "one"),
+            "os.remove('sub/keep'); write('c/d', '')",
+            "os.chmod('c', 0o555)",
+        )
+        before = self.state()
+        (self.work / "sub").chmod(0o555)
+        self.assertIn("Nothing was applied", self.refusal("apply", pid))
+        (self.work / "sub").chmod(0o755)
+        self.assertEqual(self.state(), before)
+        self.json("discard", pid)
+
+    def test_nested_repositories_are_named_and_block_nothing(self):
+        self.git("init", "-q", "mine")
+        self.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor")
+        (self.work / "vendor").mkdir()
+        pid = self.change(
+            f"os.system('git clone -q {self.work} added; git add added; git init -q empty')",
+            "write('vendor/fix', 'x'); write('f', 'x')",
+        )
+        for reply in (self.json("result", pid), self.json("apply", pid)):
+            self.assertEqual(reply["left_out"], ["added", "empty", "vendor"])
+            self.assertEqual(reply["changes"], [{"path": "f", "status": "added"}])
+
+    def test_a_sparse_checkout(self):
+        self.git("sparse-checkout", "set", "other")
+        self.json("apply", self.change("write('outside/cone', 'x')"))
+        self.assertEqual((self.work / "outside" / "cone").read_text(), "x")
+        self.assertEqual(self.git("diff", "--name-only", "HEAD").split(), ["a.txt", "staged"])
+
+    def test_a_session_stays_in_its_worktree_and_a_nested_run_holds_it(self):
+        first = self.finish(script(f"nest({script('gate()')!r})"), "--worktree")
+        self.assertIn("is using", self.refusal("discard", first["pid"]))
+        second = self.finish("x", "--session-id", first["session_id"])
+        self.assertEqual(second["worktree"], first["worktree"])
+        third = self.finish("x", "--session-id", first["session_id"], "--worktree")
+        self.assertNotEqual(third["worktree"], first["worktree"])
 
     def test_one_writer_at_a_time_and_no_apply_or_discard_meanwhile(self):
         first = self.change("write('f', 'x')")
@@ -1209,8 +1321,6 @@ class Worktrees(Case):
         self.assertEqual((fresh / "b").read_text(), "a")
         (self.work / "out.log").mkdir()
         self.assertIn("ignores", self.refusal("run", "x", "--worktree", "--cwd", "out.log"))
-        inner = f"os.system('git clone -q {self.work} in')"
-        self.assertIn("in is a repository", self.refusal("apply", self.change(inner)))
 
     def test_a_large_diff_is_cut_over_mcp_and_names_the_rest(self):
         pid = self.change("for n in range(900): write(f'dir/file-{n}', f'{n}\\n' * 50)")
@@ -1234,6 +1344,8 @@ class Configuration(Case):
         self.assertEqual(self.json("alias", "add", "codex-ultra", "gpt-5.5")["status"], "updated")
         self.assertEqual(self.json("models")["aliases"][1], alias)
         self.assertEqual(self.finish("hi", "-m", "codex-ultra")["model"], "codex-ultra")
+        mistyped = self.finish(script("fail('no such model')"), "-m", "codex-ulta")
+        self.assert_failure(mistyped, "agent", "did you mean codex-ultra")
         self.assertIn("did you mean codex-ultra", self.refusal("alias", "rm", "codex-ultr"))
         self.assertEqual(
             self.json("alias", "rm", "codex-ultra")["restoredDefault"]["resolvesTo"], "gpt-6-astra"
@@ -1327,7 +1439,7 @@ class Configuration(Case):
         deep = json.loads(done.out)
         self.assertEqual((deep["claude"]["version"], deep["claude"]["loggedIn"]), ("1.2.3", True))
         self.assertIn("codex login", deep["codex"]["nextStep"])
-        self.assertIn("npm install", deep["forge"]["nextStep"])
+        self.assertIn("FORGE_CLI_NAME", deep["forge"]["nextStep"])
         self.assertNotIn("SECRET", done.out + done.err)
 
     @posix
@@ -1754,13 +1866,35 @@ class Proxy(Case):
         client.close()
         self.assertEqual(self.mock.seen[-1]["path"], "/api/v1/qcli/sessions/current")
 
-    def test_a_wrong_password_is_tried_once_a_start_and_three_times_in_all(self):
-        for _ in range(5):
-            client = self.proxy(PASSWORD="wrong phrase")
-            for _ in range(3):
-                self.assertRegex(client.refusal("read"), '"ops".*QCLI_PASSWORD')
-        self.assertEqual(len(self.mock.of("sign-in")), 3)
+    def test_wrong_passwords_are_never_tried_five_times(self):
+        clients = [self.proxy(PASSWORD="wrong phrase") for _ in range(5)]
+        for client, number in [(client, client.begin("read")) for client in clients * 3]:
+            self.assertRegex(str(client.answer(number)), '"ops".*QCLI_PASSWORD')
+        self.assertEqual(len(self.mock.of("sign-in")), 2)
         self.proxy(PASSWORD=PASSWORD).text("read")
+        self.mock.seen.clear()
+        for typo in "aaabcd":
+            env = {"QCLI_URL": self.mock.url, "QCLI_USER": "ops", "QCLI_PASSWORD": typo * 9}
+            self.cli("proxy", "--check", env=env, code=1)
+        self.assertEqual(len(self.mock.of("sign-in")), 4)
+
+    def test_a_client_whose_list_failed_hears_of_the_recovery(self):
+        self.mock.tricks["tools/list"] = [lambda h: h.reply(503, {})]
+        client = self.proxy()
+        self.assertIn("503", client.error("tools/list")["message"])
+        client.text("read")
+        self.assertEqual(client.notices("notifications/tools/list_changed"), [None])
+
+    def test_it_signs_out_and_exits_though_no_one_reads(self):
+        env = {"QCLI_URL": self.mock.url, "QCLI_USER": "ops", "QCLI_PASSWORD": PASSWORD}
+        params = {"name": "read", "arguments": {"a": "x" * 999_999}, "_meta": MODERN}
+        request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with subprocess.Popen(self.argv("proxy"), env={**self.env, **env}, **pipes) as proxy:
+            proxy.stdin.write(json.dumps(request).encode() + b"\n")
+            proxy.stdin.close()
+            self.assertEqual(proxy.wait(30), 0)
+        self.assertEqual(self.mock.seen[-1]["path"], "/api/v1/qcli/sessions/current")
 
     def test_only_a_safe_call_is_sent_again(self):
         client = self.proxy()
@@ -1771,6 +1905,9 @@ class Proxy(Case):
             self.assertEqual(len(self.mock.of("tools/call")), 1)
             self.mock.tricks["tools/call"] = [trick]
             client.text("read")
+        for status in (303, 504):
+            self.mock.tricks["tools/call"] = [lambda h, s=status: h.reply(s, {})]
+            self.assertRegex(client.refusal("write"), f"{status}.*may have run")
 
     def test_a_closed_idle_connection_or_expired_session_costs_no_call(self):
         self.mock.session = "one"
@@ -1905,6 +2042,7 @@ class Proxy(Case):
             ({"URL": ""}, "QCLI_URL.*QODALIS_CLI_URL"),
             ({"URL": "localhost:8047"}, "localhost:8047"),
             ({"URL": "ftp://u:secret@h"}, "QCLI_URL"),
+            ({"URL": "https://u:/secret@h"}, "QCLI_URL"),
             ({"TOKEN": "${QCLI_TOKEN}"}, "QCLI_TOKEN.*expand"),
             ({"TOKEN": "secret\nx"}, "QCLI_TOKEN"),
             ({"TOKEN": "secret", "USER": "u"}, "beside"),

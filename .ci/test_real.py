@@ -543,6 +543,7 @@ class Qodalis(Real):
             self.assertEqual(client.text("counter_add"), "1")
             self.stop()
         self.serve(port=port)
+        client.names()
         client.text("define", name="fresh")
         self.assertEqual(client.text("fresh"), "fresh")
         self.assertEqual(client.notices("notifications/tools/list_changed"), [None])
