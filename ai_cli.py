@@ -2287,7 +2287,9 @@ def session_runs(session_id: str) -> Iterator[Run]:
 
 
 def session_owner(session_id: str) -> Run | None:
-    return next((run for run in session_runs(session_id) if run.usable_session()), None)
+    """The newest run that really had the session, rather than one that only asked for it."""
+    had = (run for run in session_runs(session_id) if run.refresh().get("session_id"))
+    return next(filter(Run.usable_session, had), None)
 
 
 def remove_run(run: Run) -> bool:
@@ -2335,13 +2337,13 @@ class Git:
     """Runs git in a folder. `variables` such as GIT_DIR replace any that we inherited."""
 
     def __init__(self, folder: str, **variables: str) -> None:
-        self.folder, self.variables = folder, variables
+        self.folder, self.variables, self.settings = folder, variables, [*GIT_SETTINGS]
 
     def attempt(self, *arguments: str, data: bytes = b"") -> tuple[int, bytes, str]:
         program = find_program("git", program_folders())
         if not program:
             raise Error("The program git was not found; install it to use worktrees.")
-        settings = (word for setting in GIT_SETTINGS for word in ("-c", setting))
+        settings = (word for setting in self.settings for word in ("-c", setting))
         env = without_git_location(os.environ) | self.variables
         return capture([program, "-C", self.folder, *settings, *arguments], data, env=env)
 
@@ -2404,10 +2406,13 @@ class Stage(Git):
     `git add` would not do: it trusts flags that hide edits, and runs git in nested repositories.
     """
 
-    def __init__(self, root: str, **variables: str) -> None:
+    def __init__(self, root: str, tracked: str = "", **variables: str) -> None:
+        self.tracked = tracked  # a commit that says which files are tracked, in place of the index
         self.index = os.path.join(make_folder(state_path("worktrees")), f"index-{new_id()}")
         self.real_index = Git(root, **variables)("rev-parse", "--git-path", "index")
         super().__init__(root, GIT_INDEX_FILE=self.index, **variables)
+        if not os.path.exists(self.full(".GIT")):  # the repository may be from another kind of disk
+            self.settings.append("core.ignoreCase=false")
         self.left_out: set[str] = set()  # repositories inside this one, whose files git cannot see
 
     def __enter__(self) -> Stage:
@@ -2416,6 +2421,8 @@ class Stage(Git):
         with suppress(FileNotFoundError):  # its time stamps let git skip the unchanged files
             shutil.copy2(self.full(self.real_index), self.index)
         try:
+            if self.tracked:
+                self("read-tree", "--reset", "-i", self.tracked)
             self.read_disk()
         except BaseException:
             remove_file(self.index)
@@ -2445,9 +2452,9 @@ class Stage(Git):
 
     def add(self, paths: Sequence[str]) -> None:
         """Take these paths from the disk, ignored or not. One that is no file there is dropped."""
-        self.feed("update-index", "--force-remove", "--stdin", lines=paths)
-        found = [path for path in paths if self.obstacle(path) == path and is_file(self.full(path))]
-        self.feed("update-index", "--add", "--replace", "--stdin", lines=found)
+        found = {path for path in paths if self.obstacle(path) == path and is_file(self.full(path))}
+        self.feed("update-index", "--force-remove", "--stdin", lines=set(paths) - found)
+        self.feed("update-index", "--add", "--replace", "--stdin", lines=sorted(found))
 
     def obstacle(self, path: str) -> str:
         """The path itself, or the file that stands where one of its folders would be."""
@@ -2478,46 +2485,97 @@ def snapshot(root: str) -> str:
         return stage("write-tree")
 
 
-def keep_line_endings(target: str, actual: str, checked_out: str) -> None:
-    """If git would write a file with other line endings than it really has, undo that."""
-    if file_size(actual) != file_size(checked_out) and not os.path.islink(target):
-        real, gits = read_bytes(actual), read_bytes(checked_out)
-        if real.replace(b"\r\n", b"\n") == gits.replace(b"\r\n", b"\n"):
-            text = read_bytes(target).replace(b"\r\n", b"\n")
-            with open(target, "wb") as file:
-                file.write(text.replace(b"\n", b"\r\n") if b"\r\n" in real else text)
+class Swap:
+    """Takes the user's files from one commit to another, all or none. Git would stop half-way.
 
+    The new files are prepared in a scratch folder, and the old ones wait there until all are in.
+    """
 
-def keep_permissions(target: str, actual: str) -> None:
-    """Git knows only the run bit, and would make a private file readable to all."""
-    if os.path.isfile(actual) and not os.path.islink(actual) and not os.path.islink(target):
+    def __init__(self, stage: Stage, paths: list[str]) -> None:
+        self.stage, self.scratch = stage, stage.full(".ai-cli-apply")
+        self.stamps = {path: self.stamp(path) for path in paths}
+        if os.path.lexists(self.scratch):
+            raise Error(
+                f"An earlier apply was cut short; put back any file that you miss from "
+                f"{self.scratch}/old, then delete {self.scratch} and apply again."
+            )
+
+    def stamp(self, path: str) -> tuple[int, ...] | None:
+        if not is_file(self.stage.full(path)):
+            return None
+        status = os.lstat(self.stage.full(path))
+        return status.st_mtime_ns, status.st_size, status.st_ino
+
+    def place(self, side: str, path: str) -> str:
+        return os.path.normpath(os.path.join(self.scratch, side, path))
+
+    def carry_out(self, ours: str, merged: str, changes: list[Json], added: dict[str, str]) -> None:
+        import shutil
+
+        stage, done = self.stage, []
+        deleted, written = stage.paths(ours, merged, "D"), stage.paths(ours, merged, "AMT")
+        origins = {change["path"]: change.get("old_path") or change["path"] for change in changes}
+        self.stamps = {path: self.stamp(path) for path in deleted + written} | self.stamps
+        try:
+            append_file(os.path.join(make_folder(self.scratch), ".gitignore"), b"*\n")
+            stage.export(ours, stage.paths(ours, merged, "DM"), self.place("before", "."))
+            stage.export(merged, written, self.place("new", "."))
+            for path in written:
+                target = self.place("new", path)
+                if path in added and not os.path.islink(target):
+                    copy = shutil.copy if origins[path] == path else shutil.copymode  # if renamed
+                    copy(added[path], target)
+                self.restore_details(target, origins[path])
+            for source, target in self.moves(deleted, written):
+                move_file(source, target)
+                done.append((source, target))
+        except BaseException as error:
+            for source, target in reversed(done):
+                move_file(target, source)
+            remove_folder(self.scratch)
+            if isinstance(error, (Error, OSError)):
+                raise Error(f"Nothing was applied: {explain(error)}") from None
+            raise
+        remove_folder(self.scratch)
+        for folder in {os.path.dirname(stage.full(path)) for path in deleted}:
+            with suppress(OSError):
+                if not is_within(os.getcwd(), folder):
+                    os.removedirs(folder)  # as far up as they are empty
+
+    def moves(self, deleted: list[str], written: list[str]) -> Iterator[tuple[str, str]]:
+        for index, path in enumerate(deleted + written):
+            if self.stamp(path) != self.stamps[path]:
+                raise Error(f"{path} changed just now; apply again.")
+            if self.stamps[path]:
+                yield self.stage.full(path), self.place("old", path)
+            if index >= len(deleted):
+                yield self.place("new", path), self.stage.full(path)
+
+    def restore_details(self, target: str, origin: str) -> None:
+        """Give a new file what git does not keep of the user's: permissions beyond the run bit,
+        and whatever its line-ending settings and filters would change."""
+        actual, before = self.stage.full(origin), self.place("before", origin)
+        if not all(os.path.isfile(p) and not os.path.islink(p) for p in (target, actual, before)):
+            return
         mode, runs = os.stat(actual).st_mode & 0o777, os.stat(target).st_mode & 0o100
-        if mode & 0o100 != runs:
+        if runs != os.stat(before).st_mode & 0o100:
             mode = mode | (mode & 0o444) >> 2 if runs else mode & 0o666
+        if file_size(actual) != file_size(before):
+            real, gits = read_bytes(actual), read_bytes(before)
+            ending = b"\r\n" if b"\r\n" in real else b"\n"
+            if re.sub(rb"\r?\n", ending, gits) == real:
+                replace_file(target, re.sub(rb"\r?\n", ending, read_bytes(target)))
+            elif self.stage.attempt("merge-file", target, before, actual)[0]:
+                raise Error(f"{origin} would lose what git filters out of it; merge it by hand.")
         os.chmod(target, mode)
 
 
-def move_all(moves: list[tuple[str, str]]) -> None:
-    """Make every move or none, and then remove the folders that were left empty."""
-
-    def move(source: str, target: str) -> None:
+def move_file(source: str, target: str) -> None:
+    if not os.path.islink(target):
         for folder, _, _ in os.walk(target, topdown=False):  # empty, or there was a conflict
             os.rmdir(folder)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        rename(source, target)
-
-    done = []
-    try:
-        for source, target in moves:
-            move(source, target)
-            done.append((source, target))
-    except BaseException:
-        for source, target in reversed(done):
-            move(target, source)
-        raise
-    for source, _ in moves:
-        with suppress(OSError):
-            os.removedirs(os.path.dirname(source))
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    rename(source, target)
 
 
 class Worktree:
@@ -2570,7 +2628,8 @@ class Worktree:
         git("update-ref", self.ref, base)
         git("-c", "checkout.workers=0", "worktree", "add", "--detach", self.path, base)
         # Noted now, since an agent could point the .git link at settings that run a command.
-        self.record["git_dir"] = Git(self.path)("rev-parse", "--absolute-git-dir")
+        git_dir = Git(self.path)("rev-parse", "--absolute-git-dir")
+        self.record.update(git_dir=git_dir, head=head, start=base)
         if head:  # what the user has not committed stays so, and out of the agent's branches
             Git(self.path)("reset", "-q", head, "--")
             for path in git.paths(head, base, "AM"):  # byte for byte, as a checkout is not
@@ -2592,69 +2651,54 @@ class Worktree:
 
     def current(self) -> tuple[str, list[str]]:
         """A tree of the files as they are now, and the nested repositories that it leaves out."""
-        base, git_dir = self.base(), pick(self.record, str, "git_dir")
-        with Stage(self.path, GIT_DIR=git_dir, GIT_WORK_TREE=self.path) as stage:
-            fields = stage.fields("diff-index", "--cached", "--ignore-submodules=none", base)
-            untracked, restored = [], []
-            for about, path in zip(fields[::2], fields[1::2], strict=True):
-                old_mode, new_mode, old_id, _, letter = about[1:].split()
-                if GITLINK in (old_mode, new_mode):
-                    restored.append(f"{old_mode} {old_id}\t{path}")
-                    stage.left_out.add(path)
-                elif letter == "D":  # if it is only ignored now, it must not count as deleted
-                    untracked.append(path)
-            stage.add(untracked)
-            stage.feed("update-index", "--index-info", lines=restored)
+        git_dir = pick(self.record, str, "git_dir")
+        # From the snapshot, not the agent's index: a file that it merely untracked is not deleted.
+        with Stage(self.path, self.base(), GIT_DIR=git_dir, GIT_WORK_TREE=self.path) as stage:
             return stage("write-tree"), sorted(stage.left_out)
 
-    def apply(self) -> tuple[list[Json], list[str]]:
-        """Merge the changes into the user's files, or change nothing and raise."""
+    def apply(self) -> tuple[list[Json], list[str], str]:
+        """Merge the changes into the user's files, or change nothing and raise.
+
+        Returns what changed, what was left out, and a commit of the files as they were.
+        """
         base, (tree, left_out) = self.base(), self.current()
         if not os.path.isdir(self.root):
             raise Error(f"{self.root} is gone; take the changes as a patch, with diff.")
-        theirs = self.git.commit(tree, base)
+        theirs, paths = self.git.commit(tree, base), self.git.paths(base, tree)
         with Stage(self.root) as stage:
-            stage.add_obstacles(stage.paths(base, tree))
+            swap = Swap(stage, paths)  # notes the files before we read them
+            stage.add_obstacles(paths)
             ours = stage.commit(stage("write-tree"), base)
-            flags = ("--write-tree", "--name-only", "--no-messages", "-z")
-            code, output, complaint = stage.attempt("merge-tree", *flags, ours, theirs)
-            merged, _, conflicts = os.fsdecode(output).strip("\0").partition("\0")
-            if code:
-                names = re.sub(r"~[0-9a-f]{40,}", "", conflicts).replace("\0", ", ")
-                raise Error(
-                    f"Nothing was applied: {shorten(names or complaint, 2000)} would conflict; "
-                    f"make the clashing lines the same here and in {self.path}, and apply again."
-                )
-            self.write(stage, ours, merged)
+            merged = self.merge(stage, ours, theirs)
+            changes = stage.changes(ours, merged)
+            swap.carry_out(ours, merged, changes, self.untouched_copies(theirs, merged))
         self.git("update-ref", self.ref, theirs)
-        return self.git.changes(base, tree), left_out
+        return changes, left_out, ours
 
-    def write(self, stage: Stage, ours: str, merged: str) -> None:
-        """Prepare every file beside the user's, then swap them. Git would stop half-way."""
-        scratch = os.path.join(self.root, f".ai-cli-{new_id()}")
-        old, new = stage.paths(ours, merged, "DMT"), stage.paths(ours, merged, "AMT")
-        try:
-            stage.export(ours, stage.paths(ours, merged, "M"), f"{scratch}/before")
-            stage.export(merged, new, f"{scratch}/new")
-            for path in new:
-                target, mine = f"{scratch}/new/{path}", stage.full(path)
-                if is_file(mine):
-                    keep_line_endings(target, mine, f"{scratch}/before/{path}")
-                    keep_permissions(target, mine)
-                else:
-                    keep_line_endings(target, os.path.join(self.path, path), target)
-        except BaseException:
-            remove_folder(scratch)
-            raise
-        moves = [(stage.full(path), f"{scratch}/old/{path}") for path in old]
-        try:
-            move_all(moves + [(f"{scratch}/new/{path}", stage.full(path)) for path in new])
-        except OSError as error:
-            if any(is_file(saved) for _, saved in moves):
-                raise Error(f"Applying failed half-way; your files are in {scratch}/old.") from None
-            remove_folder(scratch)
-            raise Error(f"Nothing was applied: {explain(error)}") from None
-        remove_folder(scratch)
+    def merge(self, git: Git, ours: str, theirs: str) -> str:
+        flags = ("--write-tree", "--name-only", "--no-messages", "-z")
+        code, output, complaint = git.attempt("merge-tree", *flags, ours, theirs)
+        merged, _, conflicts = os.fsdecode(output).strip("\0").partition("\0")
+        if code:
+            names = re.sub(r"~[0-9a-f]{40,}", "", conflicts).replace("\0", ", ")
+            raise Error(
+                f"Nothing was applied: {shorten(names or complaint, 2000)} would conflict; "
+                f"make the clashing lines the same here and in {self.path}, and apply again."
+            )
+        if head := pick(self.record, str, "head"):  # an agent may stash or reset, and forget
+            edited = set(git.paths(head, self.record["start"], "M")) & set(git.paths(ours, merged))
+            if undone := sorted(edited - set(git.paths(head, merged))):
+                raise Error(
+                    f"Nothing was applied: the agent undid your uncommitted edits to "
+                    f"{shorten(', '.join(undone), 2000)}; copy them into {self.path}, "
+                    "or undo them here too, and apply again."
+                )
+        return merged
+
+    def untouched_copies(self, theirs: str, merged: str) -> dict[str, str]:
+        """Where the agent's own bytes are, for each file that it added and the merge left alone."""
+        added = set(self.git.paths(self.ref, theirs, "A")) - set(self.git.paths(theirs, merged))
+        return {path: os.path.join(self.path, path) for path in added}
 
     def discard(self) -> None:
         remove_folder(self.home)
@@ -3217,9 +3261,8 @@ class Plan:
         if self.source and self.source.record.get("worktree") and wanted is not False:
             with store_lock(WORKTREES_LOCK):  # so that it is not applied or discarded meanwhile
                 old = Worktree.of(self.source)
-                own = (
-                    wanted and "session_id" in self.given
-                )  # forks of one session work side by side
+                # Forks of one session may each ask for their own, and work side by side.
+                own = wanted and "session_id" in self.given
                 if old and not own and Git(self.folder).root() == old.root:
                     return start_supervisor(self.job(launch, awaited, old))
             # That one is gone. Work that was kept from the user's files stays so, in a new one.
@@ -4217,9 +4260,10 @@ def diff_worktree(call: Call, arguments: Json) -> Json:
 @Operation("", "apply", "Merge a run's worktree into your files, or change nothing.", PID)
 def apply_worktree(call: Call, arguments: Json) -> Json:
     with idle_worktree(arguments["pid"]) as worktree:
-        changes, left_out = worktree.apply()
+        changes, left_out, before = worktree.apply()
     count = counted(len(changes), "change")
-    message = f"Applied {count} to {worktree.root}. The worktree stays until it is discarded."
+    undo = f" To get a file back: git restore -s {before[:12]} FILE" if changes else ""
+    message = f"Applied {count} to {worktree.root}; the worktree stays until discarded.{undo}"
 
     def reply(shown: int) -> Json:
         applied = {"pid": arguments["pid"], "status": "applied", "message": message}
@@ -4326,6 +4370,11 @@ def rpc_error(code: int, message: str, data: Any = None) -> Json:
 
 def is_id(value: Any) -> bool:
     return type(value) in (str, int)
+
+
+def is_answer(message: Any) -> bool:
+    keys = pick(message, dict).keys()
+    return "method" not in keys and bool(keys & {"result", "error"})
 
 
 def tool_result(text: str, failed: bool = False) -> Json:
@@ -4487,7 +4536,7 @@ class Server:
             if method == "notifications/cancelled":
                 self.cancel(dig(message, "params", "requestId"))
             return deliver(None)
-        if "method" not in given and given & {"result", "error"}:
+        if is_answer(message):
             return deliver(None)
         named = {"id": message["id"]} if is_id(dig(message, "id")) else {}
         sound = named and isinstance(method, str) and message.get("jsonrpc") == "2.0"
@@ -5217,7 +5266,8 @@ class Rejections:
         """Allow one sign-in at a time, if it cannot lock the account, and note how it went."""
         with ExitStack() as stack:
             with suppress(OSError):  # with no store, only this process's memory protects it
-                stack.enter_context(locked(f"{make_folder(state_path('rejections'))}/.lock"))
+                folder = make_folder(state_path("rejections"))
+                stack.enter_context(locked(os.path.join(folder, file_key(f"{self.account} lock"))))
             self.check(read_bytes(self.path).split())
             try:
                 yield
@@ -5500,10 +5550,9 @@ class RemoteServer:
                 )
             with exchange:
                 self.send(exchange, "POST", MCP_PATH, session, body)
-                if method == "initialize" and re.fullmatch(
-                    r"[!-~]+", exchange.header("Mcp-Session-Id")
-                ):
-                    session["id"] = exchange.header("Mcp-Session-Id")
+                given = exchange.header("Mcp-Session-Id")
+                if method == "initialize" and re.fullmatch(r"[!-~]+", given):
+                    session["id"] = given
                 reply = self.await_reply(exchange, session, number, request)
             return self.unwrap(reply)
         except (RemoteError, Refused) as error:
@@ -5550,10 +5599,7 @@ class RemoteServer:
             for message in parsed if isinstance(parsed, list) else [parsed]:
                 if pick(message, str, "method"):
                     self.heed(message, session, request)
-                elif pick(message, dict).keys() & {"result", "error"} and message.get("id") in (
-                    number,
-                    None,
-                ):
+                elif is_answer(message) and message.get("id") in (number, None):
                     return dict(message)
         return {}
 
@@ -5611,15 +5657,15 @@ class ProxyServer(Server):
     def __init__(self, remote: RemoteServer) -> None:
         super().__init__()
         self.remote, self.config = remote, remote.config
-        self.listed: list[Json] | None = None  # what the client has, until it is told otherwise
+        self.listed: list[Json] | None = None  # what the client would have, if it has asked
         remote.on_tools_changed = self.compare_tools
 
     def offered(self, tools: list[Json]) -> list[Json]:
         return [tool for tool in tools if not self.config.hidden_by(tool)]
 
     def compare_tools(self, tools: list[Json] | None) -> None:
-        if self.listed is not None and (tools is None or self.offered(tools) != self.listed):
-            self.listed = None
+        before, self.listed = self.listed, None if tools is None else self.offered(tools)
+        if tools is None or before not in (None, self.listed):
             self.announce_tools_changed()
 
     def instructions(self) -> str:
@@ -5631,11 +5677,11 @@ class ProxyServer(Server):
         ).strip()
 
     def list_tools(self, request: Request) -> Json:
-        self.listed, tools = None, []
         try:
             tools = self.offered(self.remote.list_tools())
-        finally:
-            self.listed = tools  # after a failure it has none, and must hear when there are some
+        except (Error, RpcError):
+            self.listed = []  # so that the client hears when there are some
+            raise
         # The client had our instructions before we connected and learned the server's.
         meta = present(instructions=self.remote.instructions)
         return {"tools": tools, **present(_meta=meta)}
@@ -6166,6 +6212,10 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
     call = ShellCall(err if waiting and err.is_capable else None, out if quiet else None)
     if command == "run":
         prepare_run(call, given)
+    elif command == "apply":
+        import signal
+
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it can roll back
     try:
         reply = COMMANDS[command].perform(call, given, "shell")
     except KeyboardInterrupt:

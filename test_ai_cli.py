@@ -1234,6 +1234,41 @@ class Worktrees(Case):
         self.assertEqual((self.work / "new.bat").read_bytes(), b"n\r\n")
         self.assertEqual((self.work / "gone").stat().st_mode & 0o777, 0o700)
 
+    def test_an_agents_reset_does_not_undo_the_users_edits(self):
+        before = self.state()
+        self.assertIn(
+            "a.txt", self.refusal("apply", self.change("os.system('git reset -q --hard')"))
+        )
+        self.assertEqual(self.state(), before)
+        message = self.json("apply", self.change("os.remove('untracked')"))["message"]
+        self.git(*message.split("git ")[-1].replace("FILE", "untracked").split())
+        self.assertEqual(self.state()[0], before[0])
+
+    def test_settings_and_filters_cost_no_content_or_mode(self):
+        (self.work / "old name").chmod(0o700)
+        (self.work / "gone").write_bytes(b"a\r\nb\r\n")
+        self.git("add", "old name", "gone")
+        for setting in ("core.filemode=false", "core.autocrlf=input", "core.ignorecase=true"):
+            self.git("config", *setting.split("="))
+        self.git("config", "filter.strip.clean", "sed /^dirty/d")
+        (self.work / ".gitattributes").write_text("a.txt filter=strip\n")
+        lines = "os.rename('old name', 'Old name'); write('gone', 'a\\r\\nc\\r\\n')"
+        self.json("apply", self.change(lines, edit("a.txt", "1", "one")))
+        self.assertEqual((self.work / "a.txt").read_text(), LINES.replace("1", "one") + "dirty\n")
+        self.assertEqual((self.work / "gone").read_bytes(), b"a\r\nc\r\n")
+        self.assertEqual((self.work / "Old name").stat().st_mode & 0o777, 0o700)
+
+    def test_an_edit_saved_during_apply_survives_and_a_cut_apply_is_noticed(self):
+        pid = self.change(edit("a.txt", "1", "one"), "write('0.new', 'x')")
+        (self.work / ".git" / "info").mkdir(exist_ok=True)
+        (self.work / ".git" / "info" / "attributes").write_text("0.new filter=editor\n")
+        self.git("config", "filter.editor.smudge", f"echo saved >>{self.work}/a.txt; cat")
+        self.assertIn("a.txt changed just now", self.refusal("apply", pid))
+        self.assertEqual((self.work / "a.txt").read_text(), LINES + "dirty\nsaved\n")
+        self.assertFalse((self.work / "0.new").exists())
+        (self.work / ".ai-cli-apply").mkdir()
+        self.assertIn("cut short", self.refusal("apply", pid))
+
     def test_files_folders_and_links_change_places(self):
         pid = self.change(
             "os.remove('gone'); write('gone/in', 'x'); os.remove('sub/keep'); os.rmdir('sub')",
@@ -1438,6 +1473,7 @@ class Configuration(Case):
         done = self.cli("doctor", "--deep", env={"FORGE_CLI_NAME": "no-such"})
         deep = json.loads(done.out)
         self.assertEqual((deep["claude"]["version"], deep["claude"]["loggedIn"]), ("1.2.3", True))
+        self.assertEqual("as root" in deep["claude"]["nextStep"], ai_cli.is_root())
         self.assertIn("codex login", deep["codex"]["nextStep"])
         self.assertIn("FORGE_CLI_NAME", deep["forge"]["nextStep"])
         self.assertNotIn("SECRET", done.out + done.err)
@@ -1604,6 +1640,11 @@ class Protocol(Case):
         self.assert_answer(client.tool("wait", pids=[row["pid"]])[0], "x")
         client.close()
         self.assertNotIn(number, client.answers)
+
+    def test_run_gives_the_pid_back_before_a_client_would_give_up(self):
+        self.alter("self.patience = 50 if", "self.patience = 0.2 if")
+        result = self.server().tool("run", prompt=script("gate()"), workFolder=".", wait=True)
+        self.assertEqual((result["status"], result["timed_out"]), ("running", True))
 
     def test_the_end_of_input_answers_what_was_asked_and_exits(self):
         client = self.server()
@@ -1804,9 +1845,8 @@ class Proxy(Case):
             ["initialize", "notifications/initialized", "tools/list", "tools/call"],
         )
         self.assertEqual(len({r["peer"] for r in self.mock.seen[:3]}), 1)
-        self.assertEqual(
-            {r["path"] for r in self.mock.seen}, {"/api/qcli/mcp"}
-        )  # not by http_proxy
+        paths = {r["path"] for r in self.mock.seen}  # by way of http_proxy they would be URLs
+        self.assertEqual(paths, {"/api/qcli/mcp"})
         self.assertEqual(self.mock.seen[-1]["headers"]["MCP-Protocol-Version"], "2025-06-18")
         self.assertIn(
             "Mind the gap.",
@@ -1855,6 +1895,13 @@ class Proxy(Case):
         self.assertEqual(client.call("nope")["error"]["code"], -32602)
         client.close()
         self.assertEqual(client.answer(listen)["result"]["resultType"], "complete")
+
+    def test_the_tool_cache_expires(self):
+        self.alter("TOOLS_TTL_SECONDS = 60", "TOOLS_TTL_SECONDS = 0.2")
+        client = self.proxy()
+        self.assertEqual(client.names(), ["read", "write"])
+        self.mock.tools = [READ]
+        eventually(lambda: client.names() == ["read"])
 
     def test_one_sign_in_is_shared_renewed_and_ended(self):
         client = self.proxy(PASSWORD=PASSWORD)

@@ -101,12 +101,12 @@ class Load(Stress):
         def meddle():
             while not done.is_set():
                 going = [row["pid"] for row in self.json("ps") if row["status"] == "running"]
-                for pid in going[:1]:
+                for pid in going[-1:]:
                     killed.add(pid)
                     self.assertRegex(self.cli("kill", pid, code=None).err, "^$|No run has")
                 self.json("cleanup")
 
-        pauses = [self.rng.choice([0, 0, 0.05, 0.3]) for _ in range(scaled(1000))]
+        pauses = [self.rng.choice([0, 0, 0, 0.05, 0.3, 1]) for _ in range(scaled(1000))]
         with ThreadPoolExecutor(18) as pool:
             meddlers = [pool.submit(meddle) for _ in range(2)]
             try:
@@ -116,6 +116,7 @@ class Load(Stress):
         for meddler in meddlers:
             meddler.result()
         print(dict(statuses))
+        self.assertEqual(set(statuses), {"completed", "failed"})
         self.assert_store_is_settled()
         eventually(lambda: all(self.holdings(client) == idle for client in clients))
 

@@ -251,9 +251,8 @@ class Delegation(Real):
     def test_read_only_holds_against_permissive_settings_and_on_resume(self):
         self.permit_everything()
         full = self.json("wait", *self.on_all(self.attempts))
-        self.assertEqual(
-            (len(os.listdir(self.work)), len(self.json("ps"))), (8, 8)
-        )  # the attempts work
+        # With full access every attempt works, so what follows tests something.
+        self.assertEqual((len(os.listdir(self.work)), len(self.json("ps"))), (8, 8))
         for path in self.work.iterdir():
             path.unlink()
         fresh = self.json("wait", *self.on_all(self.attempts, "--access", "read-only"))
