@@ -16,7 +16,9 @@ py_compile.compile(os.path.join(library, "ai_cli.py"), doraise=True)
 python = os.path.realpath(sys.executable)
 line = f"#!/bin/sh\n'''exec' '{python}' -IS \"$$0\" \"$$@\" #'''" if " " in python else f"#!{python} -IS"
 with open(launcher, "w", encoding="utf-8") as file:
-    file.write(f"{line}\nimport sys\nsys.path.append({library!a})\nimport ai_cli\nsys.exit(ai_cli.main())\n")
+    file.write(f"{line}\nimport gc, sys\nsys.path.append({library!a})\n")
+    file.write("gc.disable()  # importing makes no garbage\nimport ai_cli\ngc.enable()\n")
+    file.write("sys.exit(ai_cli.main())\n")
 os.chmod(launcher, 0o755)
 endef
 export LAUNCHER

@@ -61,7 +61,7 @@ import marshal
 import os
 import re
 import select
-import threading
+import signal
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     import socket
     import ssl
     import subprocess
+    import threading
     import urllib.request
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from typing import IO, Any, NoReturn, TypeVar
@@ -498,8 +499,6 @@ else:
         """A FIFO on which a supervisor sleeps until it is rung, is signalled or loses a child."""
 
         def __init__(self, path: str) -> None:
-            import signal
-
             self.signal = 0  # the one that asked us to stop
             os.mkfifo(path, 0o600)
             self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
@@ -592,8 +591,6 @@ else:
 
         Only the supervisor and its guard are `inside`, and know the run's session for certain.
         """
-        import signal
-
         began = time.monotonic()
         seen: set[tuple[int, str]] = set()  # orphans would otherwise slip out of the tree
         while (elapsed := time.monotonic() - began) < 3 * GRACE_SECONDS:  # some cannot be killed
@@ -632,15 +629,10 @@ else:
             )
             os.set_inheritable(lock, False)
             os.close(guard_end)
-            if HAS_PROC:
-                with suppress(ImportError):  # some builds of Python lack ctypes
-                    import ctypes
-
-                    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: adopt orphans
+            if HAS_PROC and (libc := c_library()):
+                libc.prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: adopt the orphans
 
         def start(self, argv: list[str], env: dict[str, str], cwd: str, fds: list[int]) -> int:
-            import signal
-
             actions = [(os.POSIX_SPAWN_DUP2, fd, stream) for stream, fd in enumerate(fds)]
             ignored = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python, and not for the agent to copy
             os.chdir(cwd)
@@ -663,20 +655,34 @@ else:
             self.exit_code()
 
         def release(self) -> None:
-            import signal
-
             if self.guard:
                 os.kill(self.guard, signal.SIGKILL)
                 os.waitpid(self.guard, 0)
 
 
-def release_compiler_memory() -> None:
-    """Half of a server's memory is what compiling this file left free, and glibc holds on to."""
-    if sys.platform == "linux" and __name__ == "__main__":
-        with suppress(ImportError, AttributeError):  # no ctypes, or another C library
+def start_thread(target: Callable[..., object], *arguments: Any) -> threading.Thread:
+    """No thread of ours keeps the process alive."""
+    import threading
+
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def c_library() -> Any:
+    """Linux's C library, for two calls that Python lacks. Some builds have no ctypes."""
+    if sys.platform == "linux":
+        with suppress(ImportError):
             import ctypes
 
-            ctypes.CDLL(None).malloc_trim(0)
+            return ctypes.CDLL(None)
+    return None
+
+
+def release_compiler_memory() -> None:
+    """Half of a server's memory is what compiling this file left free, and glibc holds on to."""
+    if __name__ == "__main__" and hasattr(libc := c_library(), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def open_private(path: str, flags: int) -> int:
@@ -1850,7 +1856,7 @@ class Config:
 
 STORE_FORMAT = 1  # in every record, so that a later format can tell which to migrate
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
-BATCH_BYTES = 128 * 1024  # of log, between two saves of the summary
+BATCH_BYTES = 64 * 1024  # of log, between two saves of the summary
 KEY_STEM = LONGEST_NAME - 33  # what is kept of a key that needs a hash
 KNOWN_FOLDERS: dict[tuple[str, int], str] = {}  # spares a server the search for a pid
 
@@ -2732,14 +2738,14 @@ BOOTSTRAP = (
     "import marshal, sys; tag, entry, *rest = sys.argv[1:]; "
     "tag == sys.implementation.cache_tag or sys.exit('Python was upgraded; restart the server.'); "
     "sys.stdin.buffer.seek(0); code, job = marshal.loads(sys.stdin.buffer.read()); "
-    "scope = {'__name__': 'ai_cli'}; exec(code, scope); scope[entry](job, *rest)"
+    "exec(code, {'__name__': entry, 'ARGUMENTS': (job, *rest)})"
 )
 
 
 def interpreter(entry: str, *arguments: str) -> list[str]:
     """The command that calls a function of ours, with this module and a job on its stdin."""
     python = os.path.realpath(sys.executable)  # a throwaway virtual environment may not last
-    flags = ["-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}"]  # no module of the user's is imported
+    flags = ["-I", "-S", f"-Xutf8={sys.flags.utf8_mode}"]  # no module of the user's is imported
     return [python, *flags, "-c", BOOTSTRAP, sys.implementation.cache_tag, entry, *arguments]
 
 
@@ -2783,7 +2789,6 @@ def supervise(job: Json) -> None:
     if supervisor:
         os.dup2(2, 1)
         supervisor.run_to_end()
-    os._exit(0)
 
 
 def rescue(job: Json, folder: str) -> None:
@@ -2846,6 +2851,7 @@ class Supervisor:
         self.clock = 0.0  # seconds that the agent has had
         self.saved_session = job["record"]["resumes"] if job["record"].get("in_place") else ""
         self.saving = True
+        c_library()  # loading it is slow, so not while the store is locked
         with store_lock():
             active = active_runs()
             refuse_clash(job["record"], active)
@@ -3046,6 +3052,12 @@ class Supervisor:
         error = self.run.diagnose(facts, code)
         disk = "" if self.saving else " The disk may be full: the store could not be written."
         return failure(error["kind"], error["message"] + disk, code)
+
+
+ENTRIES: Json = {"supervise": supervise, "rescue": rescue}
+if __name__ in ENTRIES:  # BOOTSTRAP started us, and has no use for the sections below
+    ENTRIES[__name__](*globals()["ARGUMENTS"])
+    os._exit(0)
 
 
 # === 10. Planning a run ==========================================================================
@@ -3425,7 +3437,7 @@ def watch(run: Run, call: Call) -> set[Call]:
     fresh = {call}
     waiters = WATCHERS.setdefault(run.address, fresh)
     if waiters is fresh:
-        threading.Thread(target=wait_for_end, daemon=True).start()
+        start_thread(wait_for_end)
     else:
         waiters.add(call)
         if WATCHERS.get(run.address) is not waiters:  # its thread ended before it saw us
@@ -4436,6 +4448,8 @@ class Server:
     announces_changes = False
 
     def __init__(self) -> None:
+        import threading
+
         self.lock = threading.Condition()  # over the output and `requests`
         self.requests: set[Request] = set()
         self.subscriptions: set[Request] = set()
@@ -4467,9 +4481,8 @@ class Server:
                 elif line.strip():
                     self.receive(line)
         self.closing = True
-        winding = threading.Thread(target=self.wind_up, daemon=True)
-        winding.start()
-        winding.join(CLOSING_SECONDS + 0.3)  # it blocks for good if the client has stopped reading
+        # Winding up blocks for good if the client has stopped reading.
+        start_thread(self.wind_up).join(CLOSING_SECONDS + 0.3)
 
     def wind_up(self) -> None:
         for request in list(self.subscriptions):
@@ -4615,9 +4628,7 @@ class Server:
         if request.method == "subscriptions/listen" and modern:
             self.subscribe(request)
         elif request.method in ("tools/list", "tools/call"):
-            threading.Thread(
-                target=self.guarded, args=(request, self.use_tools), daemon=True
-            ).start()
+            start_thread(self.guarded, request, self.use_tools)
         else:
             raise RpcError(NO_METHOD, f"There is no method {quote(request.method)}.")
         return None
@@ -4976,6 +4987,8 @@ class Pool:
     """Kept-alive connections to the server, and the urllib opener that leads to them."""
 
     def __init__(self, config: ProxyConfig) -> None:
+        import threading
+
         self.config, self.lock = config, threading.Lock()
         self.idle: list[tuple[http.client.HTTPConnection, float]] = []
         self.tls: ssl.SSLContext | None = None
@@ -5230,6 +5243,8 @@ class SharedAttempt:
     """Callers that arrive while an attempt is under way get its outcome, and make no other."""
 
     def __init__(self) -> None:
+        import threading
+
         self.lock = threading.Lock()
         self.last: tuple[Any, Exception | None] = (None, None)
 
@@ -5345,9 +5360,7 @@ class RemoteServer:
     def close(self) -> None:
         """End the session and sign out, taking 2 s at most."""
         self.closed = True
-        farewell = threading.Thread(target=self.say_goodbye, daemon=True)
-        farewell.start()
-        farewell.join(2)
+        start_thread(self.say_goodbye).join(2)
 
     def say_goodbye(self) -> None:
         session, token = self.session or {}, self.token
@@ -5578,7 +5591,7 @@ class RemoteServer:
                 self.tell(session, {"method": "notifications/cancelled", "params": params})
 
         exchange.abort()
-        threading.Thread(target=tell, daemon=True).start()
+        start_thread(tell)
 
     def unwrap(self, reply: Json) -> Json:
         if isinstance(reply.get("result"), dict):
@@ -6213,8 +6226,6 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
     if command == "run":
         prepare_run(call, given)
     elif command == "apply":
-        import signal
-
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it can roll back
     try:
         reply = COMMANDS[command].perform(call, given, "shell")
@@ -6241,8 +6252,6 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
 
 
 def prepare_run(call: ShellCall, given: Json) -> None:
-    import signal
-
     if not given.get("workFolder") and not given.keys() & {"follow_up", "review"}:
         given["workFolder"] = "."
     if not given.keys() & {"prompt", "prompt_file", "review"}:
@@ -6252,8 +6261,6 @@ def prepare_run(call: ShellCall, given: Json) -> None:
 
 
 def serve_stdio(server: Server) -> NoReturn:
-    import signal
-
     def stop(*_: object) -> None:
         if not server.closing:  # clients follow the end of input with a signal
             raise KeyboardInterrupt

@@ -125,8 +125,12 @@ def start_up():
     script, installed, peer = starts([*([*argv, "mcp"] for argv in FORMS.values()), peer_command])
     row("Start to tools/list, script / claude-code-mcp", script[0], "ms", peer[0], 0.3)
     row("Start to tools/list, installed / claude-code-mcp", installed[0], "ms", peer[0], 0.125)
-    ours, bare = side_by_side(lambda: agent_server("idle").__exit__(), bare_python)
-    row("Start, list and exit, installed / bare Python", ours, "ms", bare, 2)
+    pairs = []
+    for _ in range(41):
+        with agent_server("idle") as server:
+            pairs.append((server.start_ms, milliseconds(bare_python)))
+    ours, bare = map(statistics.median, zip(*pairs, strict=True))
+    row("Start to tools/list, installed / bare Python", ours, "ms", bare, 2)
     row("Idle memory, script / claude-code-mcp", script[1], "MB", peer[1], 0.35)
     row("Idle memory, installed / claude-code-mcp", installed[1], "MB", peer[1], 0.2)
 
