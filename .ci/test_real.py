@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -353,6 +354,42 @@ class Delegation(Real):
         carried = self.finish("[[echo]]", "--follow-up", spent["pid"], "-m", "sonnet")
         self.assertRegex(carried["agentOutput"]["message"], "(?s)Find the kiwi.*429")
         self.assert_failure(self.finish("[[fail 429]]"), "quota")
+
+    def test_forty_runs_from_two_servers_go_two_at_a_time(self):
+        clients = [self.server({"AI_CLI_MAX_PARALLEL": "2"}) for _ in "ab"]
+        prompt = "[[shell echo in >>turns; sleep 0.2; echo out >>turns]] [[say Done.]]"
+        pids = [
+            clients[n % 2].tool("run", prompt=prompt, workFolder=".", model=model)["pid"]
+            for n, model in enumerate(["haiku", "haiku", "gpt-5.5"] * 13 + ["haiku"])
+        ]
+        self.json("wait", "--check", *pids)
+        steps = [1 if word == "in" else -1 for word in (self.work / "turns").read_text().split()]
+        self.assertEqual((len(steps), max(itertools.accumulate(steps))), (80, 2))
+
+    def test_reading_stays_where_the_readme_says(self):
+        self.repository({"above": "kiwi", "sub/keep": ""})
+        (self.home / "outside").write_text("kiwi")
+        reads = {
+            "claude": '[[tool Read {"file_path": "%s"}]]',
+            "codex": "[[shell cat %s]]",
+            "gemini": '[[tool read_file {"file_path": "%s"}]]',
+            "opencode": '[[tool read {"filePath": "%s"}]]',
+        }
+        for access in ("read-only", "edit"):
+            for path, readers in (
+                (self.work / "above", {"codex", "opencode"}),
+                (self.home / "outside", {"codex"}),
+            ):
+                prompts = {agent: read % path for agent, read in reads.items()}
+                pids = self.on_all(prompts.get, "--access", access, "--cwd", "sub")
+                results = self.json("wait", "--check", *pids)
+                saw = {r["agent"] for r in results if "kiwi" in r["agentOutput"]["message"]}
+                self.assertEqual(saw, readers, (access, path))
+
+    def test_read_only_holds_for_a_codex_model_that_scripts_its_tools(self):
+        self.permit_everything()
+        self.finish(self.attempts("codex"), "-m", "gpt-6.2-sol", "--access", "read-only")
+        self.assertEqual((os.listdir(self.work), len(self.json("ps"))), ([], 1))
 
     def test_nesting_stops_at_the_limit_through_codex(self):
         self.register()
