@@ -419,11 +419,14 @@ if sys.platform == "win32":
         def exit_code(self) -> int | None:
             return self.agent.poll()
 
-        def stop(self, nested: bool) -> None:
-            if not nested:
+        def stop_sparing_nested(self, any_nested: bool) -> None:
+            """A job cannot be ended in part, so nested runs shelter all but the agent itself."""
+            if any_nested:
                 self.agent.kill()
-                self.agent.wait()
-                return
+            else:
+                self.stop()
+
+        def stop(self) -> None:
             KERNEL.TerminateJobObject(self.job, 143)
             accounts = (wintypes.DWORD * 12)()  # item 10 counts the processes that are left
             for _ in range(GRACE_SECONDS * 100):
@@ -650,11 +653,14 @@ else:
                         self.guard = 0
             return self.code
 
-        def stop(self, nested: bool) -> None:
-            stop_tree(self.run_id, inside=True, nested=nested, spare=self.guard)
-            self.exit_code()
+        def stop_sparing_nested(self, any_nested: bool) -> None:
+            stop_tree(self.run_id, inside=True, nested=False, spare=self.guard)
+
+        def stop(self) -> None:
+            stop_tree(self.run_id, inside=True, spare=self.guard)
 
         def release(self) -> None:
+            self.exit_code()  # reaps what was stopped
             if self.guard:
                 os.kill(self.guard, signal.SIGKILL)
                 os.waitpid(self.guard, 0)
@@ -2131,8 +2137,11 @@ class Run:
         finally:
             ring(self.path("bell"))
 
+    def nested_runs(self) -> list[Run]:
+        return [other for other in ticket_holders() if self.id in other.marker.ids[:-1]]
+
     def stop_nested(self) -> list[Run]:
-        nested = [other for other in ticket_holders() if self.id in other.marker.ids[:-1]]
+        nested = self.nested_runs()
         for other in nested:
             with suppress(OSError):
                 other.request_stop()
@@ -2983,7 +2992,7 @@ class Supervisor:
             stopped, limit = stopped or self.session_failure(), self.over_limit(quiet)
             lingering = limit or self.clock - last_busy > LINGER_SECONDS
             if lingering and self.has_finished() and not stopped:
-                self.tree.stop(nested=False)
+                self.tree.stop_sparing_nested(bool(self.run.nested_runs()))
                 return 0
             if stopped := stopped or limit:
                 self.stop_everything()
@@ -2997,7 +3006,7 @@ class Supervisor:
         nested, deadline = self.run.stop_nested(), time.monotonic() + GRACE_SECONDS + 1
         while any(map(Run.alive, nested)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        self.tree.stop(nested=True)
+        self.tree.stop()
 
     def has_finished(self) -> bool:
         facts = self.fold.facts
@@ -3047,7 +3056,7 @@ class Supervisor:
             self.stop_everything()
             return failure("killed", f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
         if code < 0:
-            self.tree.stop(nested=False)
+            self.tree.stop_sparing_nested(bool(self.run.nested_runs()))
             return failure("agent", f"The agent died of signal {-code}.", 1)
         error = self.run.diagnose(facts, code)
         disk = "" if self.saving else " The disk may be full: the store could not be written."
