@@ -746,6 +746,23 @@ class Store(Case):
         self.assert_failure(self.wait(other.pid), "lost")
         self.assertEqual(self.json("cleanup")["removed"], 3)
 
+    def test_a_run_stored_in_format_1_opens_whole(self):
+        """Users have such runs, so this record must never be edited to suit the code."""
+        folder = self.npm_run(999_999_990)
+        record = {"format": 1, "pid": 999_999_990, "toolType": "codex", "output": "codex"}
+        record |= {"marker": "edit:3:0123456789abcdef", "access": "edit", "title": "old"}
+        record |= {"model": "fast", "resolved_model": "gpt-5.5", "effort": "low"}
+        record |= {"workFolder": str(self.work), "startTime": "2027-01-02T09:30:00.125Z"}
+        (folder / "run.json").write_text(json.dumps(record))
+        outcome = {"status": "completed", "exitCode": 0, "duration_sec": 1.5}
+        (folder / "exit-status.json").write_text(json.dumps(outcome))
+        self.assert_answer(result := self.wait(999_999_990, "--verbose"), "The answer is 42.")
+        kept = [result[key] for key in ("model", "access", "duration_sec", "prompt")]
+        self.assertEqual(kept, ["fast", "edit", 1.5, "old"])
+        later = self.finish("more", "--follow-up", 999_999_990, "--access", "full")
+        argv = " ".join(self.call_of(later["pid"])["argv"])
+        self.assertRegex(argv, f"-m gpt-5.5 .*=low .*fork {result['session_id']}")
+
     def test_a_stored_pid_is_never_taken_again(self):
         first = self.finish()["pid"]
         taken = range(first + 1, first + 300)
