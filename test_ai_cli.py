@@ -1498,17 +1498,15 @@ class Configuration(Case):
     @posix
     def test_agents_and_their_node_are_found_with_a_bare_path(self):
         bare = {"PATH": str(self.home / "empty")}
-        self.shim(self.home / ".nvm/versions/node/v9.0.0/bin", "claude")
         for place in (
             ".local/share/fnm/node-versions/v22.1.0/installation/bin",
-            *(".nvm/versions/node/v20.1.0/bin", ".bun/bin", ".volta/bin", ".local/bin"),
+            *(".nvm/versions/node/v9.0.0/bin", ".nvm/versions/node/v20.1.0/bin"),
+            *(".bun/bin", ".volta/bin", ".local/bin"),
         ):
             program = self.shim(self.home / place, "claude")
             self.shim(self.home / place, "node")
-            if "fnm" not in place:  # nvm's is there already, and comes first
-                self.assertEqual(
-                    self.json("doctor", env=bare)["claude"]["resolvedPath"], str(program)
-                )
+            found = self.json("doctor", env=bare)["claude"]
+            self.assertEqual(found["resolvedPath"], str(program))
         path = self.call_of(self.finish(env=bare)["pid"])["env"]["PATH"]
         self.assertEqual(path, f"{program.parent}:{bare['PATH']}")
         local = self.shim(self.home / ".claude/local", "claude")
