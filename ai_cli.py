@@ -25,21 +25,22 @@ environment. Processes are stopped on the strength of that marker, never of a st
         lock, bell, queued, stop, unread            liveness, a wake-up call, and three flags
     STATE/active/           a numbered ticket for each run that has not ended: the queue
     STATE/sessions/         for each agent session, the runs that used it
-    STATE/worktrees/        private git worktrees
+    STATE/worktrees/        w-ID is a checkout; s-ID is its vault, with its state and saved work
     STATE/settings/         policy files that limit an agent's access
     STATE/rejections/       how often a Qodalis server has rejected a password
-    STATE/lock              held to admit, start or remove a run; worktrees.lock is its like
+    STATE/lock              held to admit, start or remove a run
 
 Sections, each leaning only on those above it:
 
-     1. Errors                  9. Supervisor             17. Agent server
-     2. JSON and text          10. Planning a run         18. Qodalis settings
-     3. Operating system       11. Calls                  19. Qodalis client
-     4. Transcripts            12. Declarations           20. Qodalis proxy
-     5. Agents                 13. Results                21. Terminal output
-     6. Models and config      14. Operations             22. Command line
-     7. Store                  15. Library
-     8. Worktrees              16. JSON-RPC and MCP
+     1. Errors                 10. Writing the user's files   19. JSON-RPC and MCP
+     2. JSON and text          11. Worktrees                  20. Agent server
+     3. Operating system       12. Supervisor                 21. Qodalis settings
+     4. Transcripts            13. Planning a run             22. Qodalis client
+     5. Agents                 14. Calls                      23. Qodalis proxy
+     6. Models and config      15. Declarations               24. Terminal output
+     7. Store                  16. Results                    25. Command line
+     8. Git                    17. Operations
+     9. Merging                18. Library
 
 Every start pays for the imports, so the costly ones are made where they are needed.
 """
@@ -78,9 +79,10 @@ if TYPE_CHECKING:
     from typing import IO, Any, NoReturn, TypeVar
 
     Json = dict[str, Any]
+    Files = dict[str, str]  # see the section on git
     T = TypeVar("T")
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 __all__ = [
     "Error",
     "ProxyConfig",
@@ -88,10 +90,14 @@ __all__ = [
     "RemoteError",
     "RemoteServer",
     "RpcError",
+    "apply",
+    "diff",
+    "discard",
     "kill",
     "load_proxy_config",
     "result",
     "run",
+    "undo",
     "wait",
 ]
 
@@ -183,6 +189,32 @@ def pick(value: Any, kind: type[T], *keys: str) -> T:
     return found if type(found) is kind else kind()
 
 
+class Record:
+    """Something that we store as JSON. Its fields are the class's attributes, all empty there.
+
+    A stored field that is absent or of another type reads as empty, and one that is unknown is
+    left out. `dataclasses` would add half to the time that the program takes to start.
+    """
+
+    FIELDS: dict[str, type[Any]] = {}
+
+    def __init_subclass__(cls) -> None:
+        kinds = ((name, type(value)) for name, value in vars(cls).items() if name[0].islower())
+        cls.FIELDS = {
+            name: kind for name, kind in kinds if kind in (str, int, float, bool, list, dict)
+        }
+
+    def __init__(self, stored: Any = None) -> None:
+        for name, kind in self.FIELDS.items():
+            setattr(self, name, pick(stored, kind, name))
+
+    def dump(self) -> Json:
+        return {name: getattr(self, name) for name in self.FIELDS}
+
+    def encode(self) -> bytes:
+        return compact(self.dump())
+
+
 def present(**fields: Any) -> Json:
     """Keep the fields that have a value."""
     return {key: value for key, value in fields.items() if value}
@@ -266,6 +298,7 @@ MARKER_VARIABLE = "AI_CLI_RUN"
 ACCESS_LEVELS = ("read-only", "edit", "full")  # from least to most
 GRACE_SECONDS = 3  # between TERM and KILL
 HAS_PROC = sys.platform == "linux"
+UNINTERRUPTED: set[int] = set()  # the blocks under way that an exit must not cut short
 
 
 class Marker:
@@ -299,6 +332,14 @@ if sys.platform == "win32":
 
     def is_root() -> bool:
         return False
+
+    def flush_path(path: str, barrier: bool) -> None:
+        """Windows cannot flush a folder, and keeps a journal of their changes instead."""
+        with suppress(PermissionError), open(path, "r+b", buffering=0) as file:
+            os.fsync(file.fileno())
+
+    def copy_owner(source: str, target: str) -> None:
+        """Nothing to do: a file takes its rights from its folder."""
 
     def understands_escapes(fd: int) -> bool:
         console, mode = wintypes.HANDLE(msvcrt.get_osfhandle(fd)), wintypes.DWORD()
@@ -387,6 +428,10 @@ if sys.platform == "win32":
     def stop_tree(run_id: str, inside: bool) -> None:
         """Nothing to do: the job closed with the supervisor, and took the processes with it."""
 
+    def stop_leftovers(run_ids: set[str], going: set[str]) -> bool:
+        """An ended run's job has lost its name, and nothing else tells whose a process is."""
+        return False
+
     class Tree:
         """The agent and all that it starts, in a job that dies with the supervisor.
 
@@ -447,6 +492,23 @@ else:
 
     def is_root() -> bool:
         return os.geteuid() == 0
+
+    def flush_path(path: str, barrier: bool) -> None:
+        """On macOS only a `barrier` empties the drive's own cache, of all that was flushed."""
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+            if barrier and hasattr(fcntl, "F_FULLFSYNC"):
+                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):  # as on some shares
+                raise
+        finally:
+            os.close(fd)
+
+    def copy_owner(source: str, target: str) -> None:
+        with suppress(OSError):  # only root may give a file away
+            os.chown(target, (status := os.stat(source)).st_uid, status.st_gid)
 
     def understands_escapes(fd: int) -> bool:
         return True
@@ -613,6 +675,14 @@ else:
                 seen.add(process.identity)
             time.sleep(min(0.005 + elapsed / 5, 0.1))
 
+    def stop_leftovers(run_ids: set[str], going: set[str]) -> bool:
+        """Stop what ended runs left running, but no run that is `going`. Says if there was any."""
+        markers = (process.marker for process in process_table().values())
+        left = {m.ids[-1] for m in markers if run_ids & set(m.ids) and m.ids[-1] not in going}
+        for run_id in left:
+            stop_tree(run_id, inside=False, nested=False)
+        return bool(left)
+
     class Tree:
         """The agent and all that it starts, with a guard that outlives a killed supervisor.
 
@@ -675,6 +745,35 @@ def start_thread(target: Callable[..., object], *arguments: Any) -> threading.Th
     return thread
 
 
+def fatal_signals() -> list[int]:
+    """Those that are sent to a process and would end it, unless they are being ignored."""
+    names = ("HUP", "INT", "QUIT", "TERM", "ABRT", "ALRM", "USR1", "USR2", "XCPU", "BREAK")
+    numbers = [getattr(signal, f"SIG{name}") for name in names if hasattr(signal, f"SIG{name}")]
+    return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off fatal signals until the end of the block.
+
+    Only the main thread can catch them, so a server waits for UNINTERRUPTED to empty instead.
+    """
+    held: list[int] = []
+    handlers = {}
+    with suppress(ValueError):
+        for number in fatal_signals():
+            handlers[number] = signal.signal(number, lambda number, _: held.append(number))
+    UNINTERRUPTED.add(id(held))
+    try:
+        yield
+    finally:
+        UNINTERRUPTED.discard(id(held))
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in held:
+            signal.raise_signal(number)
+
+
 def c_library() -> Any:
     """Linux's C library, for two calls that Python lacks. Some builds have no ctypes."""
     if sys.platform == "linux":
@@ -735,17 +834,40 @@ def append_file(path: str, data: bytes = b"") -> None:
         file.write(data)
 
 
-def replace_file(path: str, data: bytes, mode: int | None = None) -> None:
+def replace_file(path: str, data: bytes, mode: int | None = None, flushed: bool = False) -> None:
     """Write a file so that readers see the old content or the new, never a part."""
     draft = f"{path}.{new_id()}.tmp"
     try:
         append_file(draft, data)
         if mode is not None:
             os.chmod(draft, mode)
+        if flushed:
+            flush_paths([draft])
         rename(draft, path)
     except OSError:
         remove_file(draft)
         raise
+
+
+def flush_paths(paths: Iterable[str]) -> None:
+    """Have files' bytes, or folders' names, on disk. Flushes made at once share the disk's wait."""
+    *others, last = list(paths) or [""]
+    if len(others) > 16:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(flush_path, others, itertools.repeat(False)))
+    else:
+        for path in others:
+            flush_path(path, barrier=False)
+    if last:
+        flush_path(last, barrier=True)
+
+
+def replace_durably(path: str, data: bytes) -> None:
+    """Like replace_file, and it also holds after a power cut."""
+    replace_file(path, data, flushed=True)
+    flush_paths([os.path.dirname(path)])
 
 
 def remove_file(path: str) -> None:
@@ -798,6 +920,11 @@ def absolute(path: str) -> str:
 
 def is_within(path: str, folder: str) -> bool:
     return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def tilde(path: str) -> str:
+    home = os.path.expanduser("~")
+    return "~" + path[len(home) :] if len(home) > 1 and is_within(path, home) else path
 
 
 def is_program(path: str) -> bool:
@@ -1860,7 +1987,7 @@ class Config:
 
 # === 7. Store ====================================================================================
 
-STORE_FORMAT = 1  # in every record, so that a later format can tell which to migrate
+STORE_FORMAT = 2  # in every record, so that a later format can tell which to migrate
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
 BATCH_BYTES = 64 * 1024  # of log, between two saves of the summary
 KEY_STEM = LONGEST_NAME - 33  # what is kept of a key that needs a hash
@@ -1996,7 +2123,7 @@ class Run:
     max_seconds, idle_seconds, max_parallel, agent_max_parallel     its limits
     resumes, in_place, session_usage        the session, whether unforked, and its tokens so far
     follows, handoff_from, review_of        the address, or the pid, of the run before it
-    worktree, snapshot                      its worktree, and the commit that this run began at
+    worktree, empty_submodules              its worktree, and what that lacks
     """
 
     def __init__(self, folder: str, record: Json) -> None:
@@ -2286,6 +2413,11 @@ def issue_ticket(run: Run) -> str:
     return ticket
 
 
+def stop_leftovers_of(runs: Iterable[Run]) -> bool:
+    going = {run.id for run in ticket_holders() if run.alive()}
+    return stop_leftovers({run.id for run in runs}, going)
+
+
 def session_path(session_id: str) -> str:
     return state_path("sessions", file_key(f"id-{session_id}"))
 
@@ -2335,41 +2467,75 @@ def remove_debris() -> None:
                 os.rmdir(state_path("cwds", key))
 
 
-# === 8. Worktrees ================================================================================
+# === 8. Git ======================================================================================
+# Git tells us which files differ, and compares and merges them. What we keep of a file is its very
+# bytes, in a repository of our own, the vault. So nothing is added to the user's repository, no
+# `git gc` there can take our copy away, and no filter or line-ending setting can alter it.
+#
+# A version of a file is its mode and the id of its bytes, such as "100644 e69de29...". The empty
+# text stands for no file. `Files` maps paths from the repository's root to versions.
 
-GITLINK = "160000"  # the mode of a submodule
-GIT_SETTINGS = (  # our plumbing runs none of the user's hooks, and needs no identity of theirs
+OLDEST_GIT = [2, 34]
+GITLINK, SYMLINK, EXECUTABLE = "160000", "120000", "100755"  # modes; the first is a submodule's
+EMPTY_BLOB = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+GIT_SETTINGS = (  # our plumbing runs none of the user's hooks, and reads the disk as it is
     *(f"core.hooksPath={os.devnull}", "core.splitIndex=false", "core.safecrlf=false"),
     *("core.fsmonitor=false", "core.ignoreStat=false", "index.sparse=false"),
-    *("user.name=ai-cli", "user.email=ai-cli@localhost", "commit.gpgSign=false"),
-    *("merge.directoryRenames=false", "submodule.recurse=false", "core.quotePath=false"),
+    *("submodule.recurse=false", "core.quotePath=false", "log.showSignature=false"),
 )
-WORKTREES_LOCK = "worktrees.lock"  # held to apply, to discard, or to start a run in an old one
+VAULT_SETTINGS = (  # each object is a file of its own, and is on disk before it has its name
+    *("core.bigFileThreshold=1000g", "core.quotePath=false", "core.fsyncObjectFiles=true"),
+    *("core.fsync=loose-object", "core.fsyncMethod=batch"),
+)
+GIT_LOCATIONS = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"),
+    *("GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_PREFIX"),
+)
 CHANGE_NAMES = {"A": "added", "D": "deleted", "R": "renamed"}
 
 
+def git_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """`env`, less what would point git at another repository, and with its filters on PATH."""
+    path = os.get_exec_path(env)
+    for name in ("git", "git-lfs", "git-crypt"):
+        if not find_program(name, path) and (found := find_program(name, program_folders())):
+            path.append(os.path.dirname(found))
+    kept = {name: value for name, value in env.items() if name not in GIT_LOCATIONS}
+    return {**kept, "PATH": os.pathsep.join(path)}
+
+
 class Git:
-    """Runs git in a folder. `variables` such as GIT_DIR replace any that we inherited."""
+    """Runs git in a folder, with `variables` such as GIT_DIR."""
+
+    settings: Sequence[str] = GIT_SETTINGS
 
     def __init__(self, folder: str, **variables: str) -> None:
-        self.folder, self.variables, self.settings = folder, variables, [*GIT_SETTINGS]
+        self.folder, self.variables = folder, variables
+
+    @cached_property
+    def env(self) -> dict[str, str]:
+        return git_environment(os.environ) | {"GIT_OPTIONAL_LOCKS": "0", **self.variables}
 
     def attempt(self, *arguments: str, data: bytes = b"") -> tuple[int, bytes, str]:
-        program = find_program("git", program_folders())
-        if not program:
+        if not (program := find_program("git", os.get_exec_path(self.env))):
             raise Error("The program git was not found; install it to use worktrees.")
         settings = (word for setting in self.settings for word in ("-c", setting))
-        env = without_git_location(os.environ) | self.variables
-        return capture([program, "-C", self.folder, *settings, *arguments], data, env=env)
+        return capture([program, "-C", self.folder, *settings, *arguments], data, env=self.env)
 
     def raw(self, *arguments: str, data: bytes = b"") -> bytes:
         code, output, complaint = self.attempt(*arguments, data=data)
         if code:
-            raise Error(f"git {arguments[0]} failed in {self.folder}: {one_line(complaint, 500)}")
+            said = one_line(re.sub(r"(?m)^warning: .*", "", complaint), 500)
+            raise Error(f"git {arguments[0]} failed in {self.folder}; mend what it reports: {said}")
         return output
 
-    def __call__(self, *arguments: str) -> str:
-        return os.fsdecode(self.raw(*arguments)).removesuffix("\n")
+    def __call__(self, *arguments: str, data: bytes = b"") -> str:
+        return os.fsdecode(self.raw(*arguments, data=data)).removesuffix("\n")
+
+    def answer(self, *arguments: str) -> str:
+        """What git prints, or nothing if it fails."""
+        code, output, _ = self.attempt(*arguments)
+        return "" if code else os.fsdecode(output).removesuffix("\n")
 
     def fields(self, command: str, *arguments: str) -> list[str]:
         return self(command, "-z", *arguments).split("\0")[:-1]
@@ -2378,36 +2544,32 @@ class Git:
         if data := b"".join(os.fsencode(line) + b"\0" for line in lines):
             self.raw(command, "-z", *arguments, data=data)
 
+    def within(self, folder: str, index: str) -> Git:
+        """This repository with another work tree and a scratch index."""
+        other = Git(folder)
+        other.env = self.env | {"GIT_WORK_TREE": folder, "GIT_INDEX_FILE": index}
+        other.settings = self.settings
+        return other
+
     def root(self) -> str:
         """The top of the work tree that holds the folder, or nothing if there is none."""
-        code, output, _ = self.attempt("rev-parse", "--show-toplevel")
+        code, output, complaint = self.attempt("rev-parse", "--show-toplevel")
+        if trust := re.search(r"git config --global --add safe\.directory .*", complaint):
+            raise Error(
+                f"{self.folder} belongs to another user; if you trust it, run `{trust[0]}`."
+            )
         return "" if code else os.path.realpath(os.fsdecode(output).removesuffix("\n"))
 
-    def head(self) -> str:
-        return self.attempt("rev-parse", "--verify", "-q", "HEAD")[1].decode().strip()
+    def commit(self, name: str = "HEAD") -> str:
+        """The commit that a name stands for, or nothing if there is none."""
+        return self.answer("rev-parse", "-q", "--verify", "--end-of-options", f"{name}^{{commit}}")
 
-    def commit(self, tree: str, parent: str) -> str:
-        return self("commit-tree", "-m", "ai-cli snapshot", *option("-p", parent), tree)
-
-    def patch(self, old: str, new: str, binary: bool) -> bytes:
-        return self.raw("diff-tree", "-p", "-M", *(["--binary"] if binary else []), old, new)
-
-    def paths(self, old: str, new: str, kinds: str = "ADMT") -> list[str]:
-        return self.fields("diff-tree", "-r", "--name-only", f"--diff-filter={kinds}", old, new)
-
-    def changes(self, old: str, new: str) -> list[Json]:
-        words = iter(self.fields("diff-tree", "-r", "-M", "--name-status", old, new))
-        changes = []
-        for letter in (word[0] for word in words):
-            origin = next(words) if letter == "R" else ""
-            status = CHANGE_NAMES.get(letter, "modified")
-            changes.append({"path": next(words), "status": status, **present(old_path=origin)})
-        return changes
-
-
-def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
-    located = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-    return {name: value for name, value in env.items() if name not in located}
+    def paths_between(self, old: str, new: str) -> list[str]:
+        """The paths in which two commits differ. Either may be none, as before the first commit."""
+        if old == new:
+            return []
+        command = "diff-tree" if old and new else "ls-tree"
+        return self.fields(command, "-r", "--name-only", *filter(None, (old, new)))
 
 
 def is_file(path: str) -> bool:
@@ -2415,174 +2577,558 @@ def is_file(path: str) -> bool:
     return os.path.islink(path) or os.path.isfile(path)
 
 
-class Stage(Git):
-    """A scratch index that holds a work tree as it is on disk. The real index is only read.
+def folders_above(path: str) -> list[str]:
+    return [path[: slash.start()] for slash in re.finditer("/", path)]
 
-    `git add` would not do: it trusts flags that hide edits, and runs git in nested repositories.
+
+def mode_of(version: str) -> str:
+    return version[:6]
+
+
+def blob_of(version: str) -> str:
+    return version[7:]
+
+
+def differing(before: Files, after: Files) -> list[str]:
+    return sorted(path for path in after if after[path] != before[path])
+
+
+class Vault(Git):
+    """Our own bare repository, which takes and gives files byte for byte."""
+
+    settings = VAULT_SETTINGS
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder, GIT_DIR=folder, GIT_CONFIG_GLOBAL=os.devnull)
+        self.variables["GIT_CONFIG_NOSYSTEM"] = "1"
+
+    def path(self, *names: str) -> str:
+        return os.path.join(self.folder, *names)
+
+    def create(self) -> None:
+        """`git init` would bring in the user's templates and defaults."""
+        for name in ("objects", "refs", "info"):
+            make_folder(self.path(name))
+        unfiltered = b"* -text -filter -ident -working-tree-encoding !diff\n"
+        replace_file(self.path("info", "attributes"), unfiltered)
+        replace_file(self.path("HEAD"), b"ref: refs/heads/none\n")
+
+    def flush(self) -> None:
+        """Git has flushed the objects' bytes. This flushes their names, and the vault's own."""
+        objects = [self.path("objects", name) for name in list_folder(self.path("objects"))]
+        own = [self.path(name) for name in ("objects", "info/attributes", "info", "HEAD", "", "..")]
+        flush_paths([*objects, *own])
+
+    @contextmanager
+    def scratch(self) -> Iterator[tuple[str, str]]:
+        """An empty folder and the name for an index, both gone afterwards."""
+        folder = self.path(f"scratch-{new_id()}")
+        os.mkdir(folder)
+        try:
+            yield folder, f"{folder}.index"
+        finally:
+            remove_folder(folder)
+            remove_file(f"{folder}.index")
+
+    def read(self, version: str) -> bytes:
+        import zlib
+
+        if not (blob := blob_of(version)):
+            return b""
+        with open(self.path("objects", blob[:2], blob[2:]), "rb") as file:
+            return zlib.decompress(file.read()).partition(b"\0")[2]
+
+    def put(self, mode: str, data: bytes) -> str:
+        return f"{mode} {self('hash-object', '-w', '--stdin', data=data)}"
+
+    def take(self, folder: str, paths: Sequence[str]) -> Files:
+        """Keep these files of a folder. One whose name git forbids is missing from the answer."""
+        if not paths:
+            return {}
+        with self.scratch() as (_, index):
+            git = self.within(folder, index)
+            git.feed("update-index", "--add", "--stdin", lines=sorted(paths))
+            entries = (entry.split("\t", 1) for entry in git.fields("ls-files", "--stage"))
+            return {path: about.removesuffix(" 0") for about, path in entries}
+
+    @contextmanager
+    def staged(self, files: Files, folder: str = "") -> Iterator[Git]:
+        with self.scratch() as (empty, index):
+            git = self.within(folder or empty, index)
+            entries = (f"{version}\t{path}" for path, version in sorted(files.items()) if version)
+            git.feed("update-index", "--index-info", lines=entries)
+            yield git
+
+    def export(self, files: Files, folder: str) -> None:
+        with self.staged(files, make_folder(folder)) as git:
+            git("checkout-index", "--all", "--force")
+
+    def compare(self, before: Files, after: Files, *options: str) -> bytes:
+        """Git's diff of two sets of files, which finds the renames."""
+        if not (paths := differing(before, after)):
+            return b""
+        with self.staged({path: before[path] for path in paths}) as git:
+            tree = git("write-tree")
+        with self.staged({path: after[path] for path in paths}) as git:
+            return git.raw("diff-index", "--cached", "-M", "-l3000", tree, *options)
+
+    def changes(self, before: Files, after: Files, only: Sequence[str] = ()) -> list[Json]:
+        """Each changed file, as replies list it. Git names them all, then counts the lines."""
+        listing = self.compare(before, after, "-z", "--raw", "--numstat", "--", *only)
+        words, changes = iter(os.fsdecode(listing).split("\0")), []
+        while (word := next(words)).startswith(":"):
+            letter = word.rpartition(" ")[2][0]
+            origin = next(words) if letter == "R" else ""
+            status = CHANGE_NAMES.get(letter, "modified")
+            changes.append({"path": next(words), "status": status, **present(old_path=origin)})
+        for change in changes:
+            added, removed, _ = word.split("\t", 2)
+            counts = {} if added == "-" else {"added": int(added), "removed": int(removed)}
+            change.update(counts or {"binary": True})
+            word = list(itertools.islice(words, 3 if "old_path" in change else 1))[-1]
+        return changes
+
+    def renames(self, before: Files, after: Files) -> dict[str, str]:
+        """Each renamed file's new path, by its old one. Empty files are alike by mere chance."""
+        gone = {p: v for p, v in before.items() if v and not after[p] and blob_of(v) != EMPTY_BLOB}
+        new = {p: v for p, v in after.items() if v and not before[p]}
+        if not gone or not new:
+            return {}
+        changes = self.changes(dict.fromkeys(new, "") | gone, dict.fromkeys(gone, "") | new)
+        return {change["old_path"]: change["path"] for change in changes if "old_path" in change}
+
+
+class Checkout(Git):
+    """A work tree, the user's or an agent's, whose files are read into a vault.
+
+    It remembers what it has seen, so make a new one for each look.
     """
 
-    def __init__(self, root: str, tracked: str = "", **variables: str) -> None:
-        self.tracked = tracked  # a commit that says which files are tracked, in place of the index
-        self.index = os.path.join(make_folder(state_path("worktrees")), f"index-{new_id()}")
-        self.real_index = Git(root, **variables)("rev-parse", "--git-path", "index")
-        super().__init__(root, GIT_INDEX_FILE=self.index, **variables)
-        if not os.path.exists(self.full(".GIT")):  # the repository may be from another kind of disk
-            self.settings.append("core.ignoreCase=false")
-        self.left_out: set[str] = set()  # repositories inside this one, whose files git cannot see
-
-    def __enter__(self) -> Stage:
-        import shutil
-
-        with suppress(FileNotFoundError):  # its time stamps let git skip the unchanged files
-            shutil.copy2(self.full(self.real_index), self.index)
-        try:
-            if self.tracked:
-                self("read-tree", "--reset", "-i", self.tracked)
-            self.read_disk()
-        except BaseException:
-            remove_file(self.index)
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        remove_file(self.index)
+    def __init__(self, folder: str, vault: Vault, **variables: str) -> None:
+        super().__init__(folder, **variables)
+        self.vault = vault
+        self.ignores_case = os.path.exists(self.full(".GIT"))
+        if not self.ignores_case:  # the repository may be from another kind of disk
+            self.settings = [*GIT_SETTINGS, "core.ignoreCase=false"]
+        self.left_out: set[str] = set()  # nested repositories, and names that git forbids
 
     def full(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.folder, path))
 
-    def read_disk(self) -> None:
-        entries = [entry.split("\t", 1) for entry in self.fields("ls-files", "-v", "--stage")]
-        submodules = {path for about, path in entries if GITLINK in about[:8]}
-        flagged = [path for about, path in entries if about[0] not in "HM"]
-        flagged = [path for path in flagged if is_file(self.full(path))]
-        for flag in ("--no-assume-unchanged", "--no-skip-worktree"):
-            self.feed("update-index", flag, "--stdin", lines=flagged)
-        changed = set(self.fields("ls-files", "--modified", "--others", "--exclude-standard"))
-        self.left_out = {path[:-1] for path in changed if path.endswith("/")}
-        self.left_out |= {path for path in submodules if list_folder(self.full(path))}
-        store = os.path.realpath(state_path())
-        if is_within(store, self.folder) and not is_within(self.folder, store):
-            changed = {path for path in changed if not is_within(self.full(path), store)}
-        self.add([path for path in changed - submodules if not path.endswith("/")])
+    def holds(self, path: str) -> bool:
+        """Whether a file is at this very path: not through a link, nor in another letter case."""
+        full = self.full(path)
+        if not is_file(full) or any(os.path.islink(self.full(f)) for f in folders_above(path)):
+            return False
+        folder, name = os.path.split(full)
+        beside = list_folder(folder) if self.ignores_case else []
+        return name in beside or name.lower() not in map(str.lower, beside)
 
-    def add(self, paths: Sequence[str]) -> None:
-        """Take these paths from the disk, ignored or not. One that is no file there is dropped."""
-        found = {path for path in paths if self.obstacle(path) == path and is_file(self.full(path))}
-        self.feed("update-index", "--force-remove", "--stdin", lines=set(paths) - found)
-        self.feed("update-index", "--add", "--replace", "--stdin", lines=sorted(found))
-
-    def obstacle(self, path: str) -> str:
-        """The path itself, or the file that stands where one of its folders would be."""
-        parts = path.split("/")
-        folders = ("/".join(parts[:depth]) for depth in range(1, len(parts)))
-        return next((folder for folder in folders if is_file(self.full(folder))), path)
-
-    def add_obstacles(self, paths: list[str]) -> None:
-        """Stage all that writing these paths would destroy, so that it merges or conflicts."""
-        found = set()
-        for path in map(self.obstacle, paths):
-            if is_file(self.full(path)):
-                found.add(path)
-                continue
+    def files_in(self, path: str) -> Iterator[str]:
+        """Every file in a folder, ignored or not."""
+        if not any(os.path.islink(self.full(f)) for f in [*folders_above(path), path]):
             for top, folders, files in os.walk(self.full(path)):
                 below = os.path.relpath(top, self.folder).replace(os.sep, "/")
-                found |= {f"{below}/{name}" for name in folders + files}
-        self.add([path for path in found if is_file(self.full(path))])
+                links = [name for name in folders if os.path.islink(os.path.join(top, name))]
+                yield from (f"{below}/{name}" for name in files + links)
 
-    def export(self, commit: str, paths: list[str], folder: str) -> None:
-        """Write files of a commit into another folder, as a checkout would write them."""
-        self("read-tree", commit)
-        self.feed("checkout-index", f"--prefix={folder}/", "--stdin", lines=paths)
+    def unless_ours(self, paths: Iterable[str]) -> set[str]:
+        """The store may be inside the repository, as when that is the home folder."""
+        store = os.path.realpath(state_path())
+        inside = is_within(store, self.folder) and not is_within(self.folder, store)
+        return {path for path in paths if not (inside and is_within(self.full(path), store))}
+
+    @cached_property
+    def unusual(self) -> list[tuple[str, str, str]]:
+        """The flag, version and path of each submodule, and each file that git is told to skip."""
+        entry = r"\0(?!H 1[02])(\S) (\d+ \w+) \d\t([^\0]*)"
+        return re.findall(entry, "\0" + self("ls-files", "-z", "-v", "--stage"))
+
+    @property
+    def submodules(self) -> Files:
+        return {path: version for _, version, path in self.unusual if mode_of(version) == GITLINK}
+
+    @cached_property
+    def status(self) -> list[str]:
+        options = ("--porcelain", "-uall", "--no-renames", "--ignore-submodules=all")
+        return self.fields("status", *options)
+
+    def changed_since(self, commit: str, head: str) -> set[str]:
+        """The paths that may differ from a commit. `head` is the one that is checked out."""
+        paths = {entry[3:] for entry in self.status} | set(self.paths_between(commit, head))
+        paths |= {path for _, _, path in self.unusual if self.holds(path)}  # status trusts flags
+        paths = self.unless_ours(paths)
+        self.left_out |= {path[:-1] for path in paths if path.endswith("/")}
+        self.left_out |= {path for path in self.submodules if list_folder(self.full(path))}
+        return {path for path in paths if not path.endswith("/")}
+
+    def on_disk(self, paths: Iterable[str]) -> Files:
+        """The files as they are. One that a sparse checkout leaves out has not been deleted."""
+        files = dict.fromkeys(paths, "")
+        held = [path for path in files if self.holds(path)]
+        files.update(self.vault.take(self.folder, held))
+        self.left_out |= {path for path in held if not files[path]}
+        if missing := files.keys() - held:
+            sparse = missing & {path for flag, _, path in self.unusual if flag in "Ss"}
+            files.update(self.as_committed("HEAD", sparse))
+        return files
+
+    def as_committed(self, commit: str, paths: Iterable[str]) -> Files:
+        """A commit's files as a checkout would write them, through LFS or git-crypt."""
+        files = dict.fromkeys(paths, "")
+        if commit and files:
+            with self.vault.scratch() as (folder, index):
+                git = self.within(self.folder, index)
+                git("read-tree", commit)
+                known = files.keys() & git.fields("ls-files")
+                git.feed("checkout-index", f"--prefix={folder}/", "--stdin", lines=known)
+                written = [path for path in known if is_file(os.path.join(folder, path))]
+                files.update(self.vault.take(folder, written))
+        return files
+
+    def ignored_links(self, links: Sequence[str]) -> set[str]:
+        """Those at an ignored path, although a pattern such as `node_modules/` matches no link."""
+        if not links:
+            return set()
+        with self.vault.scratch() as (_, index):
+            git = self.within(self.folder, index)
+            blob = git("hash-object", "--stdin")
+            probes = (f"100644 {blob}\t{link}/ai-cli-probe" for link in links)
+            git.feed("update-index", "--index-info", lines=probes)
+            ignored = git.fields("ls-files", "--cached", "--ignored", "--exclude-standard")
+        return {probe.rpartition("/")[0] for probe in ignored}
+
+    def moved(self, missing: Files, commit: str, known: Iterable[str]) -> dict[str, str]:
+        """Where these files have been moved since a commit, other than to `known` paths."""
+        if not missing:
+            return {}
+        fresh = self.changed_since(self.commit(commit), self.commit()).difference(known)
+        found = self.on_disk(fresh)
+        older = self.fields("ls-tree", "-r", "--name-only", commit) if self.commit(commit) else []
+        found = {path: found[path] for path in found.keys() - older}
+        nothing = dict.fromkeys([*missing, *found], "")
+        return self.vault.renames(nothing | missing, nothing | found)
+
+    def permissions(self, paths: Iterable[str]) -> dict[str, int]:
+        """What git does not keep of a file: its permissions beyond the run bit."""
+        plain = (p for p in paths if self.holds(p) and not os.path.islink(self.full(p)))
+        return {path: os.stat(self.full(path)).st_mode & 0o777 for path in plain}
+
+    def clear(self, paths: Iterable[str]) -> None:
+        """Delete files, and the folders that this leaves empty."""
+        for path in filter(self.holds, paths):
+            os.unlink(self.full(path))
+            for folder in map(self.full, reversed(folders_above(path))):
+                with suppress(OSError):
+                    if not is_within(os.getcwd(), folder):  # the user's shell is standing in it
+                        os.rmdir(folder)
 
 
-def snapshot(root: str) -> str:
-    with Stage(root) as stage:
-        return stage("write-tree")
+def small_first(patch: bytes) -> bytes:
+    """Reorder a patch that is going to be cut, so that a lock file cannot hide the change."""
+    files: list[bytes] = re.split(rb"(?m)^(?=diff --git )", patch)
+    files.sort(key=len)
+    return b"".join(files)
+
+
+# === 9. Merging ==================================================================================
+# Three-way merges of versions, and the question whether an edit is still in a file.
+
+
+def line_ending(data: bytes) -> bytes:
+    """The one that a text uses throughout, if there is one."""
+    returns, lines = data.count(b"\r\n"), data.count(b"\n")
+    if not lines or returns not in (0, lines) or b"\0" in data:
+        return b""
+    return b"\r\n" if returns else b"\n"
+
+
+def with_ending(data: bytes, ending: bytes) -> bytes:
+    return data if b"\0" in data else re.sub(rb"\r?\n", ending, data)
+
+
+def merge_file(vault: Vault, base: str, ours: str, theirs: str, *flags: str) -> tuple[str, bool]:
+    """The merged version, and whether it is clean. A conflict that takes no markers gives ours."""
+    if theirs in (base, ours):
+        return ours, True
+    if ours == base:
+        return theirs, True
+    if not ours or not theirs or SYMLINK in map(mode_of, (base, ours, theirs)):
+        return ours or theirs, False
+    mode = mode_of(theirs if mode_of(ours) == mode_of(base) else ours)
+    if blob_of(theirs) in (blob_of(base), blob_of(ours)):
+        return f"{mode} {blob_of(ours)}", True
+    if blob_of(ours) == blob_of(base):
+        return f"{mode} {blob_of(theirs)}", True
+    texts = [vault.read(version) for version in (ours, base, theirs)]
+    if {line_ending(texts[0]), line_ending(texts[1])} == {
+        b"\n",
+        b"\r\n",
+    }:  # ours is the one to keep
+        texts = [with_ending(text, line_ending(texts[0])) for text in texts]
+    with vault.scratch() as (folder, index):
+        names = ("yours", "before", "agent")  # as the markers show them
+        for name, text in zip(names, texts, strict=True):
+            append_file(os.path.join(folder, name), text)
+        conflicts, merged, _ = vault.within(folder, index).attempt(
+            "merge-file", "-p", *flags, *names
+        )
+    return (vault.put(mode, merged), not conflicts) if 0 <= conflicts < 128 else (ours, False)
+
+
+def carried_over(vault: Vault, old: str, edited: str, new: str) -> str:
+    """`new`, with the edits that were made to `old` wherever they do not clash."""
+    merged, clean = merge_file(vault, old, new, edited, "--ours")
+    return merged if clean else new
+
+
+class Hunk:
+    """Puts `lines` in the place of those from `start` up to `end`."""
+
+    def __init__(self, start: int, end: int, lines: list[bytes]) -> None:
+        self.start, self.end, self.lines = start, end, lines
+
+
+def lines_of(vault: Vault, version: str) -> list[bytes]:
+    return io.BytesIO(vault.read(version)).readlines()
+
+
+def hunks(vault: Vault, old: str, new: str) -> list[Hunk]:
+    def span(first: bytes, count: bytes) -> tuple[int, int]:
+        start = int(first) - (count != b"0")
+        return start, start + int(count or 1)
+
+    patch = vault.raw(
+        "diff", "-U0", "--no-ext-diff", "--ignore-cr-at-eol", *map(blob_of, (old, new))
+    )
+    heads = re.findall(rb"(?m)^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", patch)
+    lines = lines_of(vault, new) if heads else []
+    return [Hunk(*span(*head[:2]), lines[slice(*span(*head[2:]))]) for head in heads]
+
+
+def patched(lines: list[bytes], changes: Iterable[Hunk], start: int, end: int) -> list[bytes]:
+    result: list[bytes] = []
+    for hunk in changes:
+        result += lines[start : hunk.start] + hunk.lines
+        start = hunk.end
+    return result + lines[start:end]
+
+
+def likeness(one: list[bytes], other: list[bytes]) -> float:
+    import difflib
+
+    a, b = (b"\n".join(lines)[:2000] for lines in (one, other))
+    return difflib.SequenceMatcher(None, a, b, autojunk=False).ratio()
+
+
+def went_back(lines: list[bytes], undoing: Hunk, made: list[Hunk], was_reset: bool) -> bool:
+    """Whether the changes `made` to `lines` take one edit back, as `undoing` would."""
+    near = [hunk for hunk in made if hunk.start <= undoing.end and undoing.start <= hunk.end]
+    start, end = min(h.start for h in [undoing, *near]), max(h.end for h in [undoing, *near])
+    edited, undone, now = (
+        [line.rstrip(b"\r\n") for line in patched(lines, changes, start, end)]
+        for changes in ([], [undoing], near)
+    )
+    if now in (edited, undone):
+        return bool(near) and now == undone
+    put_in = set(filter(bytes.strip, edited)) - set(undone)
+    if len(put_in.intersection(now)) * 2 > len(put_in):
+        return False
+    if undoing.lines:
+        return bool(set(filter(bytes.strip, undone)).difference(edited).intersection(now))
+    # The edit only added lines, so no old line can show that it was taken back.
+    touched = any(hunk.start < undoing.end and undoing.start < hunk.end for hunk in near)
+    closer = likeness(now, undone) > max(likeness(now, edited), 0.6)
+    return touched and (was_reset or not now or closer)
+
+
+def surviving(vault: Vault, original: str, edited: str, now: str, was_reset: bool = False) -> str:
+    """`edited`, less those of its edits to `original` that a later version has taken back."""
+    if now in (original, edited):
+        return now
+    if not edited:
+        return original if was_reset else edited
+    if not original or not now or SYMLINK in map(mode_of, (original, edited, now)):
+        return edited
+    mode = mode_of(original if mode_of(now) == mode_of(original) else edited)
+    if blob_of(now) == blob_of(original):
+        return f"{mode} {blob_of(original)}"
+    edits, made = hunks(vault, edited, original), hunks(vault, edited, now)
+    lines = lines_of(vault, edited) if edits else []
+    dropped = [hunk for hunk in edits if went_back(lines, hunk, made, was_reset)]
+    if dropped and dropped != edits:
+        return vault.put(mode, b"".join(patched(lines, dropped, 0, len(lines))))
+    return f"{mode} {blob_of(original if dropped else edited)}"
+
+
+class Landing:
+    """What becomes of one changed file, which was at `origin` and is now at `path`."""
+
+    def __init__(self, origin: str, path: str) -> None:
+        self.origin, self.path = origin, path
+        self.source = self.target = path  # where the other side has it, and is going to have it
+        self.version, self.clean = "", True
+
+    @property
+    def writes(self) -> Files:
+        return {self.source: "", self.target: self.version}
+
+
+class Merge:
+    """Takes the change from `before` to `after` over to `ours`, the other side's files.
+
+    `renamed` has the renames in that change, and `moved` those on the other side.
+    """
+
+    def __init__(self, vault: Vault, before: Files, after: Files, ours: Files) -> None:
+        self.vault, self.before, self.after, self.ours = vault, before, after, ours
+        self.renamed: dict[str, str] = {}
+        self.moved: dict[str, str] = {}
+        self.unions: set[str] = set()  # the paths for which .gitattributes asks for both sides
+        self.landings: list[Landing] = []  # those that change something, or are in place already
+        self.conflicts: list[str] = []
+
+    def work_out(self, markers: bool) -> None:
+        ours = self.ours
+        renamed = {old: new for old, new in self.renamed.items() if not (ours[old] and ours[new])}
+        origins = {new: old for old, new in renamed.items()}
+        for path in differing(self.before, self.after):
+            if path in renamed:
+                continue
+            landing = self.land(origins.get(path, path), path)
+            if not landing.clean:
+                self.conflicts.append(landing.target)
+            if landing.clean or (markers and landing.version != ours[landing.target]):
+                self.landings.append(landing)
+
+    def land(self, origin: str, path: str) -> Landing:
+        landing, theirs = Landing(origin, path), self.after[path]
+        if origin == path:
+            landing.source = landing.target = self.moved.get(path, path)
+        elif self.ours[origin]:
+            landing.source = origin
+        ours = self.ours[landing.source]
+        if (origin != path and not ours) or (landing.target != path and not theirs):
+            landing.version, landing.clean = ours or theirs, False  # renamed here, and not there
+        else:
+            flags = ["--union"] if path in self.unions else []
+            merged = merge_file(self.vault, self.before[origin], ours, theirs, *flags)
+            landing.version, landing.clean = merged
+        return landing
+
+    @property
+    def writes(self) -> Files:
+        """The files that change, with their new versions."""
+        all_writes = (item for landing in self.landings for item in landing.writes.items())
+        return {path: version for path, version in all_writes if version != self.ours[path]}
+
+    def avoid(self, in_the_way: Callable[[str], Iterable[str]]) -> None:
+        """Make a conflict of each file that would replace a folder, or stand inside a file."""
+        while True:
+            writes = self.writes
+            blocked = {
+                path
+                for path, version in writes.items()
+                if version and any(writes.get(other) != "" for other in in_the_way(path))
+            }
+            if not blocked:
+                return
+            self.conflicts = sorted({*self.conflicts, *blocked})
+            self.landings = [one for one in self.landings if one.target not in blocked]
+
+
+# === 10. Writing the user's files ================================================================
+# The only code that changes a file of the user's. Git would stop half-way, and flushes nothing.
 
 
 class Swap:
-    """Takes the user's files from one commit to another, all or none. Git would stop half-way.
+    """One merge into the user's checkout.
 
-    The new files are prepared in a scratch folder, and the old ones wait there until all are in.
+    The new files are prepared and flushed in a scratch folder, and then renamed into place, so
+    that none is ever absent or partly written. Making that all or nothing is the caller's job.
     """
 
-    def __init__(self, stage: Stage, paths: list[str]) -> None:
-        self.stage, self.scratch = stage, stage.full(".ai-cli-apply")
-        self.stamps = {path: self.stamp(path) for path in paths}
-        if os.path.lexists(self.scratch):
-            raise Error(
-                f"An earlier apply was cut short; put back any file that you miss from "
-                f"{self.scratch}/old, then delete {self.scratch} and apply again."
-            )
+    def __init__(self, checkout: Checkout, before: Files, after: Files) -> None:
+        self.checkout, self.vault = checkout, checkout.vault
+        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.merge = Merge(self.vault, before, after, self.read(differing(before, after)))
 
-    def stamp(self, path: str) -> tuple[int, ...] | None:
-        if not is_file(self.stage.full(path)):
-            return None
-        status = os.lstat(self.stage.full(path))
-        return status.st_mtime_ns, status.st_size, status.st_ino
+    def stamp(self, path: str) -> tuple[int, ...]:
+        if not is_file(full := self.checkout.full(path)) or not self.checkout.holds(path):
+            return ()
+        status = os.lstat(full)
+        return status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode
 
-    def place(self, side: str, path: str) -> str:
-        return os.path.normpath(os.path.join(self.scratch, side, path))
+    def read(self, paths: Sequence[str]) -> Files:
+        """Stamps come first, so that an edit saved from now on is noticed."""
+        self.stamps.update({path: self.stamp(path) for path in paths})
+        return self.checkout.on_disk(paths)
 
-    def carry_out(self, ours: str, merged: str, changes: list[Json], added: dict[str, str]) -> None:
-        import shutil
+    def follow_renames(self, since: str, older: Iterable[str]) -> None:
+        """Files that the user had `since` that commit, or among `older`, are no one's new name."""
+        merge = self.merge
+        paths = list(merge.ours)
+        merge.renamed = self.vault.renames(merge.before, merge.after)
+        missing = {p: merge.before[p] for p in paths if merge.before[p] and not merge.ours[p]}
+        missing = {path: version for path, version in missing.items() if path not in merge.renamed}
+        merge.moved = self.checkout.moved(missing, since, [*paths, *older])
+        merge.ours.update(self.read(list(merge.moved.values())))
 
-        stage, done = self.stage, []
-        deleted, written = stage.paths(ours, merged, "D"), stage.paths(ours, merged, "AMT")
-        origins = {change["path"]: change.get("old_path") or change["path"] for change in changes}
-        self.stamps = {path: self.stamp(path) for path in deleted + written} | self.stamps
-        try:
-            append_file(os.path.join(make_folder(self.scratch), ".gitignore"), b"*\n")
-            stage.export(ours, stage.paths(ours, merged, "DM"), self.place("before", "."))
-            stage.export(merged, written, self.place("new", "."))
-            for path in written:
-                target = self.place("new", path)
-                if path in added and not os.path.islink(target):
-                    copy = shutil.copy if origins[path] == path else shutil.copymode  # if renamed
-                    copy(added[path], target)
-                self.restore_details(target, origins[path])
-            for source, target in self.moves(deleted, written):
-                move_file(source, target)
-                done.append((source, target))
-        except BaseException as error:
-            for source, target in reversed(done):
-                move_file(target, source)
-            remove_folder(self.scratch)
-            if isinstance(error, (Error, OSError)):
-                raise Error(f"Nothing was applied: {explain(error)}") from None
-            raise
-        remove_folder(self.scratch)
-        for folder in {os.path.dirname(stage.full(path)) for path in deleted}:
-            with suppress(OSError):
-                if not is_within(os.getcwd(), folder):
-                    os.removedirs(folder)  # as far up as they are empty
+    def work_out(self, markers: bool) -> None:
+        merge = self.merge
+        both = [p for p in merge.after if merge.ours.get(p, "") not in ("", merge.before[p])]
+        if both:
+            asked = b"".join(os.fsencode(path) + b"\0" for path in both)
+            words = self.checkout("check-attr", "-z", "--stdin", "merge", data=asked).split("\0")
+            drivers = zip(words[::3], words[2::3], strict=False)
+            merge.unions = {path for path, driver in drivers if driver == "union"}
+        merge.work_out(markers)
+        merge.avoid(self.in_the_way)
 
-    def moves(self, deleted: list[str], written: list[str]) -> Iterator[tuple[str, str]]:
-        for index, path in enumerate(deleted + written):
-            if self.stamp(path) != self.stamps[path]:
-                raise Error(f"{path} changed just now; apply again.")
-            if self.stamps[path]:
-                yield self.stage.full(path), self.place("old", path)
-            if index >= len(deleted):
-                yield self.place("new", path), self.stage.full(path)
+    def in_the_way(self, path: str) -> list[str]:
+        return [*filter(self.checkout.holds, folders_above(path)), *self.checkout.files_in(path)]
 
-    def restore_details(self, target: str, origin: str) -> None:
-        """Give a new file what git does not keep of the user's: permissions beyond the run bit,
-        and whatever its line-ending settings and filters would change."""
-        actual, before = self.stage.full(origin), self.place("before", origin)
-        if not all(os.path.isfile(p) and not os.path.islink(p) for p in (target, actual, before)):
+    def carry_out(self, scratch: str, permissions: Mapping[str, int]) -> None:
+        """`permissions` are for files that the user does not have."""
+        checkout, writes = self.checkout, self.merge.writes
+        if not writes:
             return
-        mode, runs = os.stat(actual).st_mode & 0o777, os.stat(target).st_mode & 0o100
-        if runs != os.stat(before).st_mode & 0o100:
-            mode = mode | (mode & 0o444) >> 2 if runs else mode & 0o666
-        if file_size(actual) != file_size(before):
-            real, gits = read_bytes(actual), read_bytes(before)
-            ending = b"\r\n" if b"\r\n" in real else b"\n"
-            if re.sub(rb"\r?\n", ending, gits) == real:
-                replace_file(target, re.sub(rb"\r?\n", ending, read_bytes(target)))
-            elif self.stage.attempt("merge-file", target, before, actual)[0]:
-                raise Error(f"{origin} would lose what git filters out of it; merge it by hand.")
-        os.chmod(target, mode)
+        new = self.prepare(scratch, permissions)
+        deleted = {path for path, version in writes.items() if not version}
+        # A renamed file's old name goes last, unless the new one needs its place.
+        names = {path.lower() for path in new}
+        early = {other for path in new for other in self.in_the_way(path)}
+        early |= {path for path in deleted if path.lower() in names}
+        for path in [*sorted(deleted & early), *new, *sorted(deleted - early)]:
+            if self.stamp(path) != self.stamps[path]:
+                raise Error(f"{path} changed just now; try again.")
+            if path in new:
+                move_file(new[path], checkout.full(path))
+            else:
+                checkout.clear([path])
+        folders = {checkout.full(f) for path in writes for f in ["", *folders_above(path)]}
+        flush_paths(filter(os.path.isdir, folders))
+
+    def prepare(self, scratch: str, permissions: Mapping[str, int]) -> dict[str, str]:
+        """Write the new files, with the owner and permissions of the old. Returns where each is."""
+        writes = {path: version for path, version in self.merge.writes.items() if version}
+        append_file(os.path.join(make_folder(scratch), ".gitignore"), b"*\n")
+        self.vault.export(writes, os.path.join(scratch, "new"))
+        places = {path: os.path.join(scratch, "new", path) for path in sorted(writes)}
+        plain = [path for path in places if mode_of(writes[path]) != SYMLINK]
+        sources = {landing.target: landing.source for landing in self.merge.landings}
+        own = self.checkout.permissions(sources.values())
+        for path in plain:
+            if sources[path] in own:
+                copy_owner(self.checkout.full(sources[path]), places[path])
+            if mode := own.get(sources[path]) or permissions.get(path):
+                runs = mode_of(writes[path]) == EXECUTABLE
+                if runs != bool(mode & 0o100):
+                    mode = mode | (mode & 0o444) >> 2 if runs else mode & 0o666
+                if mode != os.stat(places[path]).st_mode & 0o777:  # some disks refuse any chmod
+                    os.chmod(places[path], mode)
+        flush_paths(places[path] for path in plain)
+        return places
 
 
 def move_file(source: str, target: str) -> None:
@@ -2593,134 +3139,268 @@ def move_file(source: str, target: str) -> None:
     rename(source, target)
 
 
-class Worktree:
-    """A private checkout of a repository, shared by a chain of runs.
+# === 11. Worktrees ===============================================================================
+# A worktree is a private checkout that a chain of runs shares. Three things happen to it.
+#
+# Measuring finds the run's work. It compares three versions of each file that may have changed: as
+# committed, as the user had it, and as the agent has it. All else is worked out from that, and a
+# measurement needs nothing but the vault, so `discard` need only keep the last one.
+#
+# Applying merges what is pending, which is the work less the earlier applies that still stand. It
+# writes a journal, swaps the files, and then saves the state with the journal's id in it. Whoever
+# takes the lock next and finds a journal that the state does not name puts the files back.
+#
+# Undoing is an apply in reverse, from the user's own versions that the apply noted.
 
-    The ref refs/ai-cli/ID holds the snapshot from which changes are measured, which also keeps
-    git from collecting it.
+
+class Work(Record):
+    """A measurement. The three sets of files have the same paths."""
+
+    fork = ""  # the user's newest commit that the agent has: the first, or one that it merged in
+    tip = ""  # the agent's HEAD
+    reset_at = 0  # when the agent last did something in git that can drop edits; see last_reset
+    committed: Files = {}  # in `fork`
+    start: Files = {}  # the same, with the user's uncommitted work
+    files: Files = {}  # the agent's
+    permissions: dict[str, int] = {}  # of the files that it added
+    excluded: list[str] = []  # links at ignored paths, which are not its work
+    left_out: list[str] = []  # what cannot be saved
+
+
+class Applied(Record):
+    """One apply. Five fields go by the agent's paths, and the next three by the user's."""
+
+    start: Files = {}  # as in the work at that time
+    before: Files = {}  # the change that was applied is from here...
+    after: Files = {}  # ...to here
+    reached: Files = {}  # `after` with the dropped work that was kept: where the next apply begins
+    places: dict[str, str] = {}  # the user's path, for a file that the user had renamed
+    was: Files = {}
+    wrote: Files = {}
+    permissions: dict[str, int] = {}  # of the files in `was`
+    reset_at = 0  # as in the work
+
+
+class WorktreeState(Record):
+    head = ""  # the commit that it began at, unless the repository had none
+    branch = ""  # the user's at that time
+    git_dir = ""  # noted at once, since an agent could point .git at settings that run a command
+    committed: Files = {}  # the files that the user had changed, as in `head`...
+    start: Files = {}  # ...and as the user had them
+    included: list[str] = []  # ignored files that were copied in
+    watched: list[str] = []  # the work of an earlier checkout, of which the index knows nothing
+    reset_at = 0  # in an earlier checkout
+    applies: list[Json] = []  # each is an Applied; oldest first
+    swap = ""  # the id of the last journal that was carried through
+
+
+class Journal(Record):
+    id = ""
+    worktree: Json = {}
+    was: Files = {}
+    wrote: Files = {}
+    permissions: dict[str, int] = {}
+
+
+class Pending:
+    """What is left to apply: the change from `before` to `after`.
+
+    `base` is what the user has of each file. It differs from `before` where the agent dropped work
+    of the user's, and those paths are `kept`.
     """
 
-    NOTE = "Ignored files and nested repositories were not copied in, and will not be applied."
+    def __init__(self, work: Work, base: Files, before: Files) -> None:
+        self.work, self.base, self.before, self.after = work, base, before, work.files
+        self.kept = differing(base, before)
+
+
+def refuse_conflicts(merge: Merge, outcome: str, remedy: str) -> None:
+    if merge.conflicts:
+        names = shorten(", ".join(merge.conflicts), 2000)
+        raise Error(f"{outcome}: {names} would conflict; {remedy}.")
+
+
+class Worktree:
+    """Where a worktree's parts are, and its state. `record` is what each of its runs stores."""
 
     def __init__(self, record: Json) -> None:
         self.record, self.id, self.root = record, pick(record, str, "id"), pick(record, str, "root")
         self.home = state_path("worktrees", file_key(f"w-{self.id}"))
         self.path = os.path.join(self.home, os.path.basename(self.root) or "root")
-        self.ref = f"refs/ai-cli/{self.id}"
+        self.vault = Vault(state_path("worktrees", file_key(f"s-{self.id}")))
         repository = pick(record, str, "repository")
         self.git = Git(repository, GIT_DIR=repository)
+        self.journal_path = state_path("worktrees", file_key(f"{self.root}.journal"))
 
     @classmethod
     def of(cls, run: Run) -> Worktree | None:
-        """The run's worktree, unless it had none or that was discarded."""
         record = pick(run.record, dict, "worktree")
-        return cls(record) if record and os.path.isdir(cls(record).home) else None
+        return cls(record) if record else None
 
-    @classmethod
-    def create(cls, folder: str) -> Worktree:
-        git = Git(folder)
-        if not (root := git.root()):
-            raise Error(f"{folder} is not in a git repository; run `git init` or omit worktree.")
-        if [int(n) for n in re.findall(r"\d+", git("version"))[:2]] < [2, 38]:
-            raise Error(f"Worktrees need git 2.38 or later, and this is {git('version')}.")
-        if git("rev-parse", "--show-prefix") and git.attempt("check-ignore", "-q", "./")[0] == 0:
-            raise Error(f"Git ignores {folder}, so no change could be applied; omit worktree.")
-        repository = git("rev-parse", "--path-format=absolute", "--git-common-dir")
-        worktree = cls({"id": new_id(), "root": root, "repository": repository})
-        try:
-            worktree.check_out(Git(root))
-        except BaseException:
-            worktree.discard()
-            raise
-        return worktree
+    @property
+    def exists(self) -> bool:
+        """Whether it is checked out. One that is half made or half deleted is not."""
+        return os.path.isdir(self.path) and not os.path.exists(self.vault.path("partial"))
 
-    def check_out(self, git: Git) -> None:
-        import shutil
+    @property
+    def has_work(self) -> bool:
+        return self.exists or os.path.exists(self.vault.path("work.json"))
 
-        head = git.head()
-        base = git.commit(snapshot(self.root), head)
-        make_folder(self.home)
-        git("update-ref", self.ref, base)
-        git("-c", "checkout.workers=0", "worktree", "add", "--detach", self.path, base)
-        # Noted now, since an agent could point the .git link at settings that run a command.
-        git_dir = Git(self.path)("rev-parse", "--absolute-git-dir")
-        self.record.update(git_dir=git_dir, head=head, start=base)
-        if head:  # what the user has not committed stays so, and out of the agent's branches
-            Git(self.path)("reset", "-q", head, "--")
-            for path in git.paths(head, base, "AM"):  # byte for byte, as a checkout is not
-                source, copy = os.path.join(self.root, path), os.path.join(self.path, path)
-                if os.path.isfile(copy) and not os.path.islink(copy):
-                    shutil.copy(source, copy)
+    def stored(self, name: str) -> Json:
+        if not (found := parse_object(read_bytes(path := self.vault.path(name)))):
+            remedy = f"copy the work from {self.path}" if self.exists else "run the task again"
+            raise Error(f"{path} is missing or damaged; {remedy}.")
+        return found
 
-    def place_for(self, folder: str) -> str:
-        """Where a folder of the repository is in the worktree. Git leaves out empty ones."""
-        below = Git(folder)("rev-parse", "--show-prefix")
-        return make_folder(os.path.normpath(os.path.join(self.path, below)))
+    @cached_property
+    def state(self) -> WorktreeState:
+        return WorktreeState(self.stored("state.json"))
 
-    def base(self) -> str:
-        if not os.path.isdir(self.git.folder):
-            raise Error(
-                f"{self.git.folder} is gone; put it back, or copy the work from {self.path}."
-            )
-        return self.git("rev-parse", "--verify", self.ref)
+    @property
+    def applies(self) -> list[Applied]:
+        return [Applied(stored) for stored in self.state.applies]
 
-    def current(self) -> tuple[str, list[str]]:
-        """A tree of the files as they are now, and the nested repositories that it leaves out."""
-        git_dir = pick(self.record, str, "git_dir")
-        # From the snapshot, not the agent's index: a file that it merely untracked is not deleted.
-        with Stage(self.path, self.base(), GIT_DIR=git_dir, GIT_WORK_TREE=self.path) as stage:
-            return stage("write-tree"), sorted(stage.left_out)
+    def save(self) -> None:
+        replace_durably(self.vault.path("state.json"), self.state.encode())
 
-    def apply(self) -> tuple[list[Json], list[str], str]:
-        """Merge the changes into the user's files, or change nothing and raise.
+    def note_run(self, run: Run) -> None:
+        append_file(self.vault.path("runs"), f"\n{run.address}".encode())
+        remove_file(self.vault.path("unused"))
 
-        Returns what changed, what was left out, and a commit of the files as they were.
-        """
-        base, (tree, left_out) = self.base(), self.current()
+    def runs(self) -> list[Run]:
+        return oldest_first(map(Run.at, read_bytes(self.vault.path("runs")).decode().split()))
+
+    def user_run(self) -> Run | None:
+        """A run that is going or waiting here: one of the chain, or one nested in those."""
+        here = os.path.realpath(self.path)
+        inside = (run for run in ticket_holders() if is_within(os.path.realpath(run.cwd), here))
+        return next((run for run in inside if not run.outcome()), None)
+
+    def users_files(self) -> Checkout:
         if not os.path.isdir(self.root):
-            raise Error(f"{self.root} is gone; take the changes as a patch, with diff.")
-        theirs, paths = self.git.commit(tree, base), self.git.paths(base, tree)
-        with Stage(self.root) as stage:
-            swap = Swap(stage, paths)  # notes the files before we read them
-            stage.add_obstacles(paths)
-            ours = stage.commit(stage("write-tree"), base)
-            merged = self.merge(stage, ours, theirs)
-            changes = stage.changes(ours, merged)
-            swap.carry_out(ours, merged, changes, self.untouched_copies(theirs, merged))
-        self.git("update-ref", self.ref, theirs)
-        return changes, left_out, ours
-
-    def merge(self, git: Git, ours: str, theirs: str) -> str:
-        flags = ("--write-tree", "--name-only", "--no-messages", "-z")
-        code, output, complaint = git.attempt("merge-tree", *flags, ours, theirs)
-        merged, _, conflicts = os.fsdecode(output).strip("\0").partition("\0")
-        if code:
-            names = re.sub(r"~[0-9a-f]{40,}", "", conflicts).replace("\0", ", ")
             raise Error(
-                f"Nothing was applied: {shorten(names or complaint, 2000)} would conflict; "
-                f"make the clashing lines the same here and in {self.path}, and apply again."
+                f"{self.root} is gone; put it back, or take the work as a patch, with diff."
             )
-        if head := pick(self.record, str, "head"):  # an agent may stash or reset, and forget
-            edited = set(git.paths(head, self.record["start"], "M")) & set(git.paths(ours, merged))
-            if undone := sorted(edited - set(git.paths(head, merged))):
-                raise Error(
-                    f"Nothing was applied: the agent undid your uncommitted edits to "
-                    f"{shorten(', '.join(undone), 2000)}; copy them into {self.path}, "
-                    "or undo them here too, and apply again."
-                )
-        return merged
+        return Checkout(self.root, self.vault)
 
-    def untouched_copies(self, theirs: str, merged: str) -> dict[str, str]:
-        """Where the agent's own bytes are, for each file that it added and the merge left alone."""
-        added = set(self.git.paths(self.ref, theirs, "A")) - set(self.git.paths(theirs, merged))
-        return {path: os.path.join(self.path, path) for path in added}
+    def agents_files(self) -> Checkout:
+        if not os.path.isdir(git_dir := self.state.git_dir):
+            raise Error(f"{git_dir} is gone; put it back, or copy the work from {self.path}.")
+        return Checkout(self.path, self.vault, GIT_DIR=git_dir, GIT_WORK_TREE=self.path)
 
-    def discard(self) -> None:
-        remove_folder(self.home)
-        if os.path.exists(self.home):
-            raise Error(f"Some files in {self.home} cannot be deleted; remove them, and try again.")
-        self.git.attempt("worktree", "remove", "--force", "--force", self.path)
-        self.git.attempt("update-ref", "-d", self.ref)
+
+# --- Measuring ---
+
+
+def measure(worktree: Worktree) -> Work:
+    """The run's work as it is now or, if the checkout is gone, as it was saved."""
+    if not worktree.exists:
+        return Work(worktree.stored("work.json"))
+    state, checkout, work = worktree.state, worktree.agents_files(), Work()
+    work.tip = checkout.commit()
+    work.fork = fork_point(worktree, work.tip)
+    paths = checkout.changed_since(work.fork, work.tip) | {*state.start, *state.watched}
+    paths = paths.union(*(applied.after for applied in worktree.applies)) - set(state.included)
+    files = checkout.on_disk(paths)
+    work.committed = checkout.as_committed(work.fork, paths)
+    work.start = work.committed | {
+        path: carried_over(worktree.vault, state.committed[path], version, work.committed[path])
+        for path, version in state.start.items()
+    }
+    links = [p for p in differing(work.start, files) if mode_of(files[p]) == SYMLINK]
+    work.excluded = sorted(checkout.ignored_links([p for p in links if not work.start[p]]))
+    work.files = files | dict.fromkeys(work.excluded, "")
+    restore_line_endings(checkout, work)
+    work.permissions = checkout.permissions(path for path in paths if not work.start[path])
+    work.left_out = sorted(checkout.left_out - set(state.included))
+    work.reset_at = last_reset(state)
+    return work
+
+
+def last_reset(state: WorktreeState) -> int:
+    """Git writes ORIG_HEAD at each reset, stash, merge and rebase, even if HEAD does not move."""
+    try:
+        return os.stat(os.path.join(state.git_dir, "ORIG_HEAD")).st_mtime_ns
+    except FileNotFoundError:
+        return state.reset_at
+
+
+def fork_point(worktree: Worktree, tip: str) -> str:
+    """Commits that the agent merged in from the user's branch are not its work."""
+    head, git = worktree.state.head, worktree.git
+    if tip in (head, ""):
+        return head
+    theirs = [Git(worktree.root).commit(), git.commit(worktree.state.branch)]
+    shared = git.answer("merge-base", tip, *filter(None, theirs))
+    older = not shared or (
+        head and git.attempt("merge-base", "--is-ancestor", shared, head)[0] == 0
+    )
+    return head if older else shared
+
+
+def restore_line_endings(checkout: Checkout, work: Work) -> None:
+    """An agent's tool may change a file's line endings. Where git would not see that, nor do we."""
+    vault = checkout.vault
+    for path in differing(work.start, work.files):
+        old, new = work.start[path], work.files[path]
+        if not old or mode_of(new) in ("", SYMLINK) or file_size(checkout.full(path)) > MB:
+            continue
+        ending, text = line_ending(vault.read(old)), vault.read(new)
+        if ending and (restored := with_ending(text, ending)) != text:
+            as_git_sees = ("hash-object", "--stdin", f"--path={path}")
+            if checkout(*as_git_sees, data=text) == checkout(*as_git_sees, data=restored):
+                work.files[path] = vault.put(mode_of(new), restored)
+
+
+def standing(worktree: Worktree) -> dict[str, Applied]:
+    """For each file, the newest apply that the user has not taken back."""
+    applies = worktree.applies
+    if not os.path.isdir(worktree.root):
+        return {path: applied for applied in applies for path in applied.after}
+    places = {applied.places.get(path, path) for applied in applies for path in applied.after}
+    ours = worktree.users_files().on_disk(places)
+
+    def stands(applied: Applied, path: str) -> bool:
+        place, before, after = (
+            applied.places.get(path, path),
+            applied.before[path],
+            applied.after[path],
+        )
+        if ours[place] in (applied.wrote.get(place), applied.was.get(place)):
+            return ours[place] == applied.wrote[place]
+        if not after:
+            return not ours[place]
+        return surviving(worktree.vault, before, after, ours[place]) != before
+
+    return {path: one for one in applies for path in one.after if stands(one, path)}
+
+
+def find_pending(
+    worktree: Worktree, work: Work, force: bool = False, whole: bool = False
+) -> Pending:
+    """With `force`, dropped work counts as removed. With `whole`, nothing counts as applied."""
+    vault, base, guarded = worktree.vault, dict(work.start), set(worktree.state.start)
+    for path, applied in ({} if whole else standing(worktree)).items():
+        if path in base:
+            base[path] = carried_over(vault, applied.start[path], applied.reached[path], base[path])
+            if (
+                applied.reset_at != work.reset_at
+            ):  # otherwise the agent means to take its change back
+                guarded.add(path)
+    guarded = {
+        path for path in guarded if base[path] not in (work.committed[path], work.files[path])
+    }
+    if force or not guarded:
+        return Pending(work, base, base)
+    # A file that has its committed name again was not renamed by the agent.
+    renamed = {
+        old: new for old, new in vault.renames(base, work.files).items() if not work.committed[new]
+    }
+    before = dict(base)
+    for path in guarded:
+        now = work.files[renamed.get(path, path)]
+        before[path] = surviving(vault, work.committed[path], base[path], now, work.reset_at > 0)
+    return Pending(work, base, before)
 
 
 def record_changes(run: Run) -> None:
@@ -2728,16 +3408,436 @@ def record_changes(run: Run) -> None:
     if not (worktree := Worktree.of(run)):
         return
     try:
-        tree, left_out = worktree.current()
-        changes = worktree.git.changes(run.text("snapshot"), tree)
-        found: Json = {"tree": tree, "changes": changes, "left_out": left_out[:20]}
+        work = measure(worktree)
+        replace_file(
+            worktree.vault.path("work.json"), work.encode()
+        )  # in case it is deleted by hand
+        pending = find_pending(worktree, work)
+        found: Json = {"changes": worktree.vault.changes(pending.before, pending.after)}
+        found.update(kept=pending.kept[:20], left_out=work.left_out[:20])
     except (Error, OSError) as error:
         found = {"changes_error": explain(error)}
     with suppress(OSError):
         replace_file(run.path("changes.json"), compact(found))
 
 
-# === 9. Supervisor ===============================================================================
+# --- Applying and undoing ---
+
+
+def plan_swap(worktree: Worktree, before: Files, after: Files, markers: bool = False) -> Swap:
+    swap = Swap(worktree.users_files(), before, after)
+    swap.follow_renames(worktree.state.head, worktree.state.start)
+    swap.work_out(markers)
+    return swap
+
+
+def apply_work(worktree: Worktree, pending: Pending, markers: bool) -> Merge:
+    """Merge what is pending into the user's files, or change nothing and raise."""
+    swap = plan_swap(worktree, pending.before, pending.after, markers)
+    merge, applied = swap.merge, Applied()
+    if not markers:
+        ways = "apply with markers to settle that by hand, or commit your work, have a follow-up "
+        ways += "merge or rebase on your branch, and apply again"
+        refuse_conflicts(merge, "Nothing was applied", ways)
+    for landing in merge.landings:
+        applied.wrote.update(landing.writes)
+        applied.places[landing.path] = landing.target
+        for path in {landing.origin, landing.path}:
+            before, after = pending.before[path], pending.after[path]
+            applied.start[path] = pending.work.start[path]
+            applied.before[path], applied.after[path] = before, after
+            applied.reached[path] = carried_over(worktree.vault, before, pending.base[path], after)
+    applied.was = {path: merge.ours[path] for path in applied.wrote}
+    applied.permissions = swap.checkout.permissions(merge.writes)
+    applied.reset_at = pending.work.reset_at
+    if merge.landings:
+        worktree.state.applies.append(applied.dump())
+        commit_swap(worktree, swap, pending.work.permissions, "Nothing was applied")
+    return merge
+
+
+def undo_apply(worktree: Worktree, markers: bool) -> Merge:
+    """Take back the last apply that changed a file. Edits made since then stay."""
+    applies = worktree.applies
+    while applies and applies[-1].was == applies[-1].wrote:
+        applies.pop()
+    if not applies:
+        raise Error("There is no apply of this worktree to undo; see what is pending with diff.")
+    last = applies.pop()
+    swap = plan_swap(worktree, last.wrote, last.was, markers)
+    if not markers:
+        refuse_conflicts(
+            swap.merge, "Nothing was undone", "undo with markers to settle that by hand"
+        )
+    worktree.state.applies = [applied.dump() for applied in applies]
+    commit_swap(worktree, swap, last.permissions, "Nothing was undone")
+    return swap.merge
+
+
+def commit_swap(worktree: Worktree, swap: Swap, permissions: dict[str, int], outcome: str) -> None:
+    """Change the user's files and save the worktree's state: both, or neither."""
+    journal = Journal()
+    journal.id, journal.worktree, journal.wrote = new_id(), worktree.record, swap.merge.writes
+    journal.was = {path: swap.merge.ours[path] for path in journal.wrote}
+    journal.permissions = swap.checkout.permissions(journal.was)
+    worktree.state.swap = journal.id
+    worktree.vault.flush()
+    with uninterrupted():
+        try:
+            replace_durably(worktree.journal_path, journal.encode())
+            swap.carry_out(scratch_folder(worktree), permissions)
+            worktree.save()
+        except (Error, OSError) as error:
+            raise Error(f"{outcome}: {explain(error)}") from None
+        finally:
+            close_journal(worktree.journal_path)
+
+
+def scratch_folder(worktree: Worktree) -> str:
+    """It is in the user's checkout, since a rename cannot cross from one disk to another."""
+    return os.path.join(worktree.root, f".ai-cli-apply-{spell(worktree.id)}")
+
+
+def close_journal(path: str) -> None:
+    """Put back the files of a swap that was cut short, around any edits made since, and tidy up."""
+    journal = Journal(parse_object(read_bytes(path)))
+    worktree = Worktree(journal.worktree)
+    if not journal.id or not os.path.isdir(worktree.root):
+        return
+    scratch = scratch_folder(worktree)
+    try:
+        with uninterrupted():
+            remove_folder(scratch)
+            if os.path.isdir(worktree.vault.folder) and worktree.state.swap != journal.id:
+                swap = Swap(worktree.users_files(), journal.wrote, journal.was)
+                swap.work_out(markers=False)
+                swap.carry_out(scratch, journal.permissions)
+                remove_folder(scratch)
+            os.unlink(path)
+            flush_paths([os.path.dirname(path)])
+    except (Error, OSError) as error:
+        raise Error(
+            f"An apply in {worktree.root} was cut short, and the next command will try again to "
+            f"put the files back: {explain(error)}"
+        ) from None
+
+
+@contextmanager
+def holding(worktree: Worktree) -> Iterator[Worktree]:
+    """Lock all the worktrees of a checkout, and first mend what was left unfinished there."""
+    make_folder(state_path("worktrees"))
+    with locked(state_path("worktrees", file_key(f"{worktree.root}.lock"))):
+        close_journal(worktree.journal_path)
+        if "start" in worktree.record and os.path.isdir(worktree.home):
+            migrate_worktree(worktree)
+        yield worktree
+
+
+# --- Landing on a branch ---
+
+
+def make_branch(worktree: Worktree, name: str, message: str) -> Pending:
+    """Put the whole of the run's work on a new branch of the user's."""
+    git, ref = worktree.git, f"refs/heads/{name}"
+    if name.startswith("-") or name == "HEAD" or git.attempt("check-ref-format", ref)[0]:
+        raise UsageError(f"{quote(name)} cannot name a branch; write it like fix/retries.")
+    if git.commit(ref):
+        raise Error(f"The branch {name} exists already; give a new name.")
+    work = measure(worktree)
+    pending = find_pending(worktree, work, whole=True)
+    bring_back_commits(worktree)
+    if work.fork and not git.commit(work.fork):
+        raise Error(f"The commit {work.fork[:12]} that the work rests on is gone; apply to files.")
+    if not worktree.state.start and git.commit(work.tip) and not commits_leak(worktree, work):
+        parent, files = work.tip, work.files
+    else:
+        parent, files = work.fork, without_users_work(worktree, pending)
+    if not (commit := commit_files(worktree, parent, files, message)) or commit == work.fork:
+        raise Error("The run has changed nothing, so there is no branch to make; discard it.")
+    git("update-ref", "-m", "ai-cli apply", ref, commit, "")
+    return pending
+
+
+def commits_leak(worktree: Worktree, work: Work) -> bool:
+    """Whether any of the agent's commits holds a file that is not its work."""
+    if not (private := {*worktree.state.included, *work.excluded}):
+        return False
+    options = ("--format=", "--name-only", "--no-renames", "-m", "--root")
+    commits = [work.tip, *option("--not", work.fork), "--"]
+    return not private.isdisjoint(worktree.git.fields("log", *options, *commits))
+
+
+def without_users_work(worktree: Worktree, pending: Pending) -> Files:
+    """The files as they would be had the agent begun from the commit alone."""
+    merge = Merge(worktree.vault, pending.before, pending.after, dict(pending.work.committed))
+    merge.renamed = worktree.vault.renames(pending.before, pending.after)
+    deleted = [path for path, version in pending.after.items() if not version]
+    merge.before = pending.before | {
+        path: merge.ours[path]
+        for path in deleted
+        if pending.before[path] and path not in merge.renamed
+    }
+    merge.work_out(markers=False)
+    remedy = "it builds on your uncommitted work, so apply it to your files and commit there"
+    refuse_conflicts(merge, "No branch was made", remedy)
+    return merge.writes
+
+
+def commit_files(worktree: Worktree, parent: str, files: Files, message: str) -> str:
+    """A commit in the user's repository, through its filters; or `parent`, if nothing differs."""
+    with worktree.vault.scratch() as (folder, index):
+        git = worktree.git.within(folder, index)
+        git("read-tree", parent or "--empty")
+        worktree.vault.export(files, folder)
+        git.feed(
+            "update-index", "--force-remove", "--stdin", lines=[p for p in files if not files[p]]
+        )
+        git.feed("update-index", "--add", "--replace", "--stdin", lines=filter(files.get, files))
+        tree = git("write-tree")
+    git = Git(worktree.git.folder, GIT_DIR=worktree.git.folder)
+    if not files or tree == git.answer("rev-parse", f"{parent}^{{tree}}"):
+        return parent
+    if not git.answer("var", "GIT_COMMITTER_IDENT"):
+        git.settings = [*git.settings, "user.name=ai-cli", "user.email=ai-cli@localhost"]
+    return git("commit-tree", *option("-p", parent), tree, data=message.encode(errors="replace"))
+
+
+# --- Making, discarding and restoring ---
+
+
+@contextmanager
+def new_worktree(folder: str, base: str) -> Iterator[Worktree]:
+    """Make one for the run that the caller starts. It is deleted again if no run came of it."""
+    git = Git(folder)
+    if not (root := git.root()):
+        raise Error(f"{folder} is not in a git repository; run `git init` or omit worktree.")
+    if [int(n) for n in re.findall(r"\d+", git("version"))[:2]] < OLDEST_GIT:
+        raise Error(f"Worktrees need git 2.34 or later, and this is {git('version')}; upgrade it.")
+    if not os.path.samefile(folder, root) and git.attempt("check-ignore", "-q", "./")[0] == 0:
+        raise Error(f"Git ignores {folder}, so no change could be applied; omit worktree.")
+    repository = git("rev-parse", "--path-format=absolute", "--git-common-dir")
+    worktree = Worktree({"id": new_id(), "root": root, "repository": repository})
+    worktree.state = state = WorktreeState()
+    state.head, state.branch = git.commit(base or "HEAD"), git.answer("symbolic-ref", "HEAD")
+    if base and not state.head:
+        raise Error(f"{quote(base)} is not a commit in {root}; give a branch, a tag or a hash.")
+    with ExitStack() as stack:
+        with store_lock():  # so that cleanup finds it whole and locked, or not at all
+            worktree.vault.create()
+            append_file(worktree.vault.path("unused"), compact(worktree.record))
+            stack.enter_context(locked(worktree.vault.path("lock")))
+        try:
+            with holding(worktree):
+                attach(worktree, state.head)
+            fill(worktree)
+            if not base:
+                with holding(worktree):
+                    copy_uncommitted(worktree)
+            finish_checkout(worktree)
+            yield worktree
+        except (Error, OSError):
+            if not worktree.runs():
+                delete_worktree(worktree)
+            raise
+
+
+def attach(worktree: Worktree, commit: str) -> None:
+    """Have git add an empty work tree at a commit, or at none."""
+    append_file(worktree.vault.path("partial"))
+    make_folder(worktree.home)
+    git = Git(worktree.root)
+    if not commit:  # git insists on one, so it is lent one from a scratch folder
+        git.env["GIT_OBJECT_DIRECTORY"] = make_folder(worktree.vault.path("lent"))
+        git.settings = [*git.settings, "user.name=a", "user.email=a", "core.logAllRefUpdates=false"]
+    lent = commit or git("commit-tree", git("mktree"))
+    git("worktree", "add", "--no-checkout", "--detach", worktree.path, lent)
+    if not commit:
+        git("-C", worktree.path, "symbolic-ref", "HEAD", f"refs/heads/ai-cli/{worktree.id}")
+    worktree.state.git_dir = Git(worktree.path)("rev-parse", "--absolute-git-dir")
+    keys = os.path.join(Git(worktree.root)("rev-parse", "--absolute-git-dir"), "git-crypt")
+    if os.path.isdir(keys):  # git-crypt looks for them beside each work tree's own index
+        os.symlink(keys, os.path.join(worktree.state.git_dir, "git-crypt"))
+
+
+def fill(worktree: Worktree) -> None:
+    checkout = worktree.agents_files()
+    checkout.settings = [*checkout.settings, "checkout.workers=0"]  # one for each core
+    if checkout.commit():
+        checkout("read-tree", "--reset", "-u", "HEAD")
+
+
+def copy_in(worktree: Worktree, paths: Iterable[str]) -> None:
+    import shutil
+
+    for path in paths:
+        source, target = os.path.join(worktree.root, path), os.path.join(worktree.path, path)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if os.path.isdir(target):  # a submodule's, which the user has replaced with a file
+            os.rmdir(target)
+        with suppress(FileNotFoundError):  # an editor's or a build's, and gone already
+            shutil.copy2(source, target, follow_symlinks=False)
+
+
+def copy_uncommitted(worktree: Worktree) -> None:
+    """What the user has not committed stays so in the worktree, and out of the agent's branches."""
+    state, users, agents = worktree.state, worktree.users_files(), worktree.agents_files()
+    paths = users.changed_since(state.head, users.commit())
+    agents.clear(paths)
+    copy_in(worktree, filter(users.holds, paths))
+    start, committed = agents.on_disk(paths), agents.as_committed(state.head, paths)
+    state.included = sorted(agents.left_out)  # names that git forbids: not the agent's work either
+    for path, version in users.submodules.items():
+        if not os.path.lexists(agents.full(path)):  # added, and not yet committed
+            os.makedirs(agents.full(path))
+            agents.feed("update-index", "--index-info", lines=[f"{version}\t{path}"])
+    for path in differing(committed, start):
+        state.start[path], state.committed[path] = start[path], committed[path]
+
+
+def ignored_to_copy(users: Checkout) -> set[str]:
+    """The ignored files that .worktreeinclude matches, and hooks in an ignored folder (husky)."""
+    patterns = []
+    if os.path.isfile(listed := users.full(".worktreeinclude")):
+        lines = map(str.strip, read_text(listed, "file", MB).split("\n"))
+        patterns = [line for line in lines if line and not line.startswith("#")]
+    plain = Git(users.folder)
+    plain.settings = ()  # ours would hide the user's
+    hooks = plain.answer("config", "--path", "core.hooksPath")
+    if hooks and not os.path.isabs(hooks):
+        patterns.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", os.path.normpath(hooks)))
+    if not patterns:
+        return set()
+    found = users.fields("ls-files", "--others", "--ignored", *(f"--exclude={p}" for p in patterns))
+    paths = users.unless_ours(found) - {entry[3:] for entry in users.status}
+    repositories = {path for path in paths if path.endswith("/")}
+    paths = paths.union(*(users.files_in(path[:-1]) for path in repositories))
+    return {path for path in paths if users.holds(path) and ".git" not in path.split("/")}
+
+
+def finish_checkout(worktree: Worktree) -> None:
+    state, agents = worktree.state, worktree.agents_files()
+
+    def is_free(path: str) -> bool:
+        blocked = any(is_file(agents.full(folder)) for folder in folders_above(path))
+        return not (blocked or path in taken or os.path.lexists(agents.full(path)))
+
+    taken = {*state.start, *state.watched}
+    included = sorted(filter(is_free, ignored_to_copy(worktree.users_files())))
+    copy_in(worktree, included)
+    state.included = sorted({*state.included, *included})
+    if state.start:
+        worktree.vault.flush()
+    worktree.save()
+    os.unlink(worktree.vault.path("partial"))
+
+
+def discard_checkout(worktree: Worktree, work: Work | None) -> None:
+    """Save the work and the agent's commits, and only then delete the checkout."""
+    vault = worktree.vault
+    if work and worktree.exists:
+        if work.tip not in ("", work.fork):  # git would collect them once the checkout is gone
+            revisions = "".join(f"{rev}\n" for rev in (work.tip, *option("--not", work.fork)))
+            pack = worktree.git.raw("pack-objects", "--revs", "--stdout", data=revisions.encode())
+            replace_durably(vault.path("commits.pack"), pack)
+        vault.flush()
+        replace_durably(vault.path("work.json"), work.encode())
+    remove_checkout(worktree)
+
+
+def remove_checkout(worktree: Worktree) -> None:
+    replace_durably(os.path.join(make_folder(worktree.vault.folder), "partial"), b"")
+    remove_folder(worktree.home)
+    if os.path.exists(worktree.home):
+        raise Error(f"Some files in {worktree.home} cannot be deleted; remove them, and try again.")
+    worktree.git.attempt("worktree", "remove", "--force", "--force", worktree.path)
+
+
+def delete_worktree(worktree: Worktree) -> None:
+    if os.path.exists(worktree.home) or not os.path.exists(worktree.vault.path("partial")):
+        remove_checkout(worktree)
+    remove_folder(worktree.vault.folder)
+
+
+def bring_back_commits(worktree: Worktree) -> None:
+    """Give git the agent's commits again, in case it has collected them since the discard."""
+    if not worktree.exists and (pack := read_bytes(worktree.vault.path("commits.pack"))):
+        worktree.git.raw("unpack-objects", "-q", data=pack)
+
+
+def restore_checkout(worktree: Worktree) -> None:
+    """Check the saved work out again, at the same path, so that its sessions can go on."""
+    work, state, git = measure(worktree), worktree.state, worktree.git
+    remove_checkout(worktree)
+    if work.fork and not git.commit(work.fork):  # history was rewritten, so it rests on today's
+        state.head = work.tip = Git(worktree.root).commit()
+        state.committed = worktree.users_files().as_committed(state.head, work.start)
+        state.start = work.start
+    else:
+        bring_back_commits(worktree)
+    attach(worktree, git.commit(work.tip) or git.commit(work.fork))
+    fill(worktree)
+    agents = worktree.agents_files()
+    agents.clear(work.files)
+    worktree.vault.export(work.files, worktree.path)
+    for path, mode in work.permissions.items():
+        if work.files[path]:
+            os.chmod(agents.full(path), mode)
+    state.watched, state.reset_at = sorted(work.files), work.reset_at
+    finish_checkout(worktree)
+
+
+def remove_unused_worktrees() -> None:
+    """Delete those that were being made when their maker died. No agent has seen them."""
+    with store_lock():
+        for name in list_folder(state_path("worktrees")):
+            record = parse_object(read_bytes(state_path("worktrees", name, "unused")))
+            if record and not is_locked(state_path("worktrees", name, "lock")):
+                with suppress(Error):  # its git may still be writing
+                    delete_worktree(Worktree(record))
+
+
+def migrate_worktree(worktree: Worktree) -> None:
+    """Format 1 kept two commits in the user's repository: the start, and the last apply."""
+    ref = f"refs/ai-cli/{worktree.id}"
+    if not (reached := worktree.git.commit(ref)):
+        return
+    if not os.path.exists(worktree.vault.path("state.json")):
+        worktree.vault.create()
+        worktree.state = state = WorktreeState(worktree.record)  # its head and git_dir
+        agents, start, applied = worktree.agents_files(), worktree.record["start"], Applied()
+        state.start = agents.as_committed(start, agents.paths_between(state.head, start))
+        state.committed = agents.as_committed(state.head, state.start)
+        applied.after = agents.as_committed(reached, agents.paths_between(start, reached))
+        applied.before = applied.start = agents.as_committed(start, applied.after)
+        applied.reached = applied.after
+        applied.reset_at = last_reset(state)
+        state.applies = [applied.dump()]
+        for run in filter(None, map(Run.load, run_folders())):
+            if dig(run.record, "worktree", "id") == worktree.id:
+                worktree.note_run(run)
+        recover_format_1_apply(worktree)
+        worktree.vault.flush()
+        worktree.save()
+    if not worktree.user_run():  # its supervisor would need the ref
+        worktree.git("update-ref", "-d", ref)
+
+
+def recover_format_1_apply(worktree: Worktree) -> None:
+    """One that was killed had moved the user's files aside. Those not yet replaced come back."""
+    import shutil
+
+    if os.path.isdir(scratch := os.path.join(worktree.root, ".ai-cli-apply")):
+        users = worktree.users_files()
+        for old in list(users.files_in(".ai-cli-apply/old")):
+            path = old.removeprefix(".ai-cli-apply/old/")
+            if not os.path.lexists(users.full(path)) and not any(
+                map(users.holds, folders_above(path))
+            ):
+                move_file(users.full(old), users.full(path))
+        shutil.move(scratch, worktree.vault.path("cut-short"))
+
+
+# === 12. Supervisor ==============================================================================
 # A fresh interpreter for each run, since forking a threaded server is not safe.
 
 LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
@@ -2818,7 +3918,7 @@ def refuse_clash(record: Json, active: list[Run]) -> None:
             raise Error(f"The session {record['resumes']} is busy in run {other.pid}; {remedy}")
     if record.get("worktree") and record["access"] != "read-only":
         for other in active:
-            shared = other.record.get("worktree") == record["worktree"]
+            shared = dig(other.record, "worktree", "id") == record["worktree"]["id"]
             if shared and other.marker.access != "read-only":
                 raise Error(f"Run {other.pid} is writing in that worktree; {remedy}")
 
@@ -2891,6 +3991,8 @@ class Supervisor:
         append_file(run.path("stdin.txt"), self.job.pop("stdin"))
         append_file(run.path("summary.json"), compact({"final": False}))
         append_file(run.path("exit-status.tmp"), b" " * OUTCOME_BYTES)
+        if worktree := Worktree.of(run):
+            worktree.note_run(run)
         replace_file(run.path("meta.json"), compact(meta))
         replace_file(run.path("run.json"), compact(run.record))
 
@@ -3069,7 +4171,7 @@ if __name__ in ENTRIES:  # BOOTSTRAP started us, and has no use for the sections
     os._exit(0)
 
 
-# === 10. Planning a run ==========================================================================
+# === 13. Planning a run ==========================================================================
 # From a caller's arguments to a job for a supervisor.
 
 LONGEST_PROMPT = 16 * MB
@@ -3097,6 +4199,10 @@ need, and report real problems first, each with its file and line.
 </diff>
 
 {prompt}"""
+WORKTREE_NOTE = """
+
+Note: you are working in your own copy of {root}, which is at {path}. Read and change the files \
+there, and none under {root}."""
 
 
 def chain_of(last: Run) -> list[Run]:
@@ -3146,19 +4252,47 @@ def abridge(text: str, limit: int) -> str:
 
 
 def diff_for_review(run: Run) -> str:
-    if record := pick(run.record, dict, "worktree"):
-        kept = Worktree.of(run)
-        tree = kept.current()[0] if kept else pick(run.read("changes.json"), str, "tree")
-        patch = Worktree(record).git.patch(run.text("snapshot"), tree, binary=False)
+    if worktree := Worktree.of(run):
+        if not worktree.has_work:
+            return "(There is none, because its worktree was deleted.)"
+        pending = find_pending(worktree, measure(worktree), whole=True)
+        patch = worktree.vault.compare(pending.before, pending.after, "-p")
     elif find_program("git", program_folders()) and (root := Git(run.text("workFolder")).root()):
-        git, began = Git(root), chain_of(run)[0].text("startTime")
-        before = git.attempt("rev-list", "-1", f"--before={began}", "HEAD")[1].decode().strip()
-        patch = b"(Everything since the last commit before the task, whoever changed it.)\n"
-        patch += git.patch(before or git("mktree"), snapshot(root), binary=False)
+        patch = patch_since(root, chain_of(run)[0].text("startTime"))
     else:
         return "(There is none, because the folder is not in a git repository.)"
-    note = "\n(The diff is cut here; read the files.)" if len(patch) > REVIEW_DIFF_BYTES else ""
-    return patch[:REVIEW_DIFF_BYTES].decode(errors="replace") + note
+    note = (
+        ""
+        if worktree
+        else "(Everything since the last commit before the task, whoever changed it.)\n"
+    )
+    if len(patch) > REVIEW_DIFF_BYTES:
+        patch = (
+            small_first(patch)[:REVIEW_DIFF_BYTES] + b"\n(The diff is cut here; read the files.)"
+        )
+    return note + patch.decode(errors="replace")
+
+
+def patch_since(root: str, began: str) -> bytes:
+    """What differs from the last commit before a time. Older untracked files may be secrets."""
+    vault = Vault(state_path("worktrees", f"review-{new_id()}"))
+    try:
+        vault.create()
+        checkout = Checkout(root, vault)
+        commit = checkout.answer("rev-list", "-1", f"--before={began}", "HEAD")
+        paths = checkout.changed_since(commit, checkout.commit())
+        for path in paths & {entry[3:] for entry in checkout.status if entry[0] == "?"}:
+            written = os.lstat(checkout.full(path)).st_mtime + 0.01  # the disk's clock is coarse
+            if timestamp(max(written, 0)) < began:
+                paths.remove(path)
+        return vault.compare(checkout.as_committed(commit, paths), checkout.on_disk(paths), "-p")
+    finally:
+        remove_folder(vault.folder)
+
+
+def names_folder(text: str, folder: str) -> bool:
+    spellings = "|".join(map(re.escape, {folder, tilde(folder), folder.replace(os.sep, "/")}))
+    return bool(re.search(rf"(?:{spellings})(?![\w-]|\.\w)", text))
 
 
 def enclosing_run() -> Marker:
@@ -3278,36 +4412,57 @@ class Plan:
         self.record.update(access=access, marker=marker)
 
     def start(self, awaited: bool) -> Run:
-        launch, wanted = self.backend.launch(self.folder), self.given.get("worktree")
-        if self.source and self.source.record.get("worktree") and wanted is not False:
-            with store_lock(WORKTREES_LOCK):  # so that it is not applied or discarded meanwhile
-                old = Worktree.of(self.source)
-                # Forks of one session may each ask for their own, and work side by side.
-                own = wanted and "session_id" in self.given
-                if old and not own and Git(self.folder).root() == old.root:
+        launch, base = self.backend.launch(self.folder), self.given.get("base", "")
+        wanted = base or self.given.get("worktree")
+        # Forks of one session may each ask for a worktree of their own, and work side by side.
+        if self.source and (old := Worktree.of(self.source)) and (self.carried or not wanted):
+            with holding(old):  # so that it is not applied or discarded meanwhile
+                if old.has_work and self.stays_in(old):
+                    if not old.exists:
+                        restore_checkout(old)
                     return start_supervisor(self.job(launch, awaited, old))
-            # That one is gone. Work that was kept from the user's files stays so, in a new one.
+            # Nothing is left of it. Work that was kept from the user's files stays so.
             wanted = wanted or bool(self.carried and not self.reviewing)
         if not wanted:
             return start_supervisor(self.job(launch, awaited))
-        worktree = Worktree.create(self.folder)
-        try:
+        with new_worktree(self.folder, base) as worktree:
             return start_supervisor(self.job(launch, awaited, worktree))
-        except (Error, OSError):
-            worktree.discard()
-            raise
+
+    def stays_in(self, worktree: Worktree) -> bool:
+        """Only a bare session may move to another repository. A follow-up or review may not."""
+        if "base" in self.given:
+            raise UsageError("That run has its worktree already; omit base, or start a new run.")
+        inside, home = os.path.realpath(self.folder), os.path.realpath(worktree.path)
+        if is_within(inside, home):
+            self.folder = os.path.normpath(worktree.root + inside.removeprefix(home))
+        stays = Git(self.folder).root() == worktree.root
+        if self.carried and not stays:
+            raise Error(
+                f"That run works in a worktree of {worktree.root}, which {self.folder} is not in; "
+                "omit the folder, or start a new run."
+            )
+        return stays
+
+    def enter(self, worktree: Worktree, launch: Launch) -> None:
+        below = Git(self.folder)("rev-parse", "--show-prefix")
+        launch.cwd = make_folder(os.path.normpath(os.path.join(worktree.path, below)))
+        launch.env = git_environment(launch.env) | {"PWD": launch.cwd}
+        listed = os.path.exists(os.path.join(worktree.path, ".gitmodules"))
+        submodules = worktree.agents_files().submodules if listed else {}
+        empty = [path for path in submodules if not list_folder(os.path.join(worktree.path, path))]
+        self.record.update(worktree=worktree.record, **present(empty_submodules=empty[:20]))
 
     def job(self, launch: Launch, awaited: bool, worktree: Worktree | None = None) -> Json:
         record = self.record
         if worktree:
-            launch.cwd = launch.env["PWD"] = worktree.place_for(self.folder)
-            launch.env = without_git_location(launch.env)
-            record.update(worktree=worktree.record, snapshot=worktree.base())
+            self.enter(worktree, launch)
         launch.model = self.backend.adapter.model_flag(record.get("resolved_model", ""))
         launch.model = launch.model if self.backend.built_in else ""
         launch.effort, launch.access = record.get("effort", ""), record["access"]
         launch.scratch = state_path("settings")
         text = self.review_text() if self.reviewing else self.continue_session(launch)
+        if worktree and any(names_folder(text, name) for name in (worktree.root, self.folder)):
+            text += WORKTREE_NOTE.format(root=worktree.root, path=worktree.path)
         argv = safe_command([launch.program, *self.backend.adapter.arguments(launch)])
         launch.env[MARKER_VARIABLE] = record["marker"]
         if launch.env.get("AI_CLI_STATE_DIR"):  # a relative one would move with the folder
@@ -3364,7 +4519,7 @@ class Plan:
         return ""
 
 
-# === 11. Calls ===================================================================================
+# === 14. Calls ===================================================================================
 # A request in progress, whoever made it: how it waits, and how its reply is made to fit.
 
 WATCHERS: dict[str, set[Call]] = {}  # by run address: the calls that wait for its end
@@ -3460,7 +4615,7 @@ def wait_for(
     return any(enough([run.outcome() for run in runs]) for _ in call.ticks(runs, seconds))
 
 
-# === 12. Declarations ============================================================================
+# === 15. Declarations ============================================================================
 # An operation is declared once. Its MCP tool, its command and their checks come from that.
 
 
@@ -3473,6 +4628,7 @@ class Param:
         "flag": ({"type": "boolean"}, "true or false"),
         "number": ({"type": "number"}, "a number"),
         "whole": ({"type": "number"}, "a whole number"),
+        "texts": ({"type": "array", "items": {"type": "string"}}, "a list of texts"),
         "pid": ({"type": "number"}, "the pid of a run"),
         "pids": ({"type": "array", "items": {"type": "number"}}, "a list of one or more pids"),
     }
@@ -3513,6 +4669,9 @@ class Param:
             return value
         if self.kind == "pids" and isinstance(value, (list, tuple)) and value:
             return [Param("pid", "pid").check(item, f"Each of {label}") for item in value]
+        if self.kind == "texts" and isinstance(value, (list, tuple)):
+            items = [Param("text", "text").check(item, f"Each of {label}") for item in value]
+            return list(filter(None, items)) or None
         low, high = (1, 2**53) if self.kind == "pid" else self.within
         numeric = self.kind in ("number", "whole", "pid") and type(value) in (int, float)
         if numeric and low <= value <= high and (self.kind == "number" or value == int(value)):
@@ -3572,7 +4731,7 @@ PIDS = Param("pids", "pids", flags="PID...", required=True)
 VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
 
 
-# === 13. Results =================================================================================
+# === 16. Results =================================================================================
 
 
 class Result:
@@ -3614,17 +4773,24 @@ class Result:
             )
         elif "duration_sec" in outcome:
             rest["duration_sec"] = outcome["duration_sec"]
-        worktree = pick(run.record, dict, "worktree")
         return rest | present(
             usage=facts.get("usage"),
             access=run.marker.access != "full" and run.marker.access,
             denied_tools=facts.get("denied"),
             handoff_from=run.record.get("handoff_from"),
             review_of=run.record.get("review_of"),
-            worktree=worktree and {"path": Worktree(worktree).path, "note": Worktree.NOTE},
-            changes_error=self.changes.get("changes_error"),
-            left_out=self.changes.get("left_out"),
+            **self.worktree_details(),
         )
+
+    def worktree_details(self) -> Json:
+        if not (worktree := Worktree.of(self.run)):
+            return {}
+        about = {"path": worktree.path, "exists": worktree.exists}
+        about |= present(empty_submodules=self.run.record.get("empty_submodules"))
+        details = {key: self.changes.get(key) for key in ("changes_error", "kept", "left_out")}
+        if self.run.last_outcome and not self.changes:
+            details["changes_error"] = "Its changes were never measured; see them with diff."
+        return {"worktree": about, **details}
 
     def render(self, cap: int) -> Json:
         """The object with each long part cut to about `cap` characters, and marked if it was."""
@@ -3704,7 +4870,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     return reply
 
 
-# === 14. Operations ==============================================================================
+# === 17. Operations ==============================================================================
 
 # --- Starting, listing and waiting ---
 
@@ -3748,6 +4914,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param("review", "pid", "Ended run whose diff a new read-only agent reviews.", never_empty=True),
     Param("access", "text", "Default full: no approvals, no sandbox.", choices=ACCESS_LEVELS),
     Param("worktree", "flag", "Work in a private copy of the repository; apply it later."),
+    Param("base", "text", "Start the worktree clean, at this commit.", never_empty=True),
     Param("max_seconds", "number", "Stop after this long.", within=(0.001, 2**53)),
     Param("idle_seconds", "number", "Stop after this long silent.", within=(0.001, 2**53)),
     Param("quiet", "flag", "Print just the pid.", "--quiet -q", only="shell"),
@@ -4039,7 +5206,8 @@ def kill_run(call: Call, arguments: Json) -> Json:
             return {"pid": run.pid, "status": "running", "message": message}
         if run.error_kind() == "killed":
             return {"pid": run.pid, "status": "terminated", "message": "The run was stopped."}
-    return {"pid": run.pid, "status": run.status(), "message": "The run had already ended."}
+    more = ", and what it left running was stopped" if stop_leftovers_of([run]) else ""
+    return {"pid": run.pid, "status": run.status(), "message": f"The run had already ended{more}."}
 
 
 @Operation(
@@ -4077,9 +5245,10 @@ def clean_up(call: Call, arguments: Json) -> Json:
                 continue
             if reason:
                 kept.append({"pid": run.pid, "reason": reason})
-            elif remove_run(run):
+            elif remove_with_work(run):
                 removed.append(run.pid)
     remove_debris()
+    remove_unused_worktrees()
     message = f"Removed {counted(len(removed), 'run')} and kept {len(kept)}."
 
     def reply(count: int) -> Json:
@@ -4087,6 +5256,18 @@ def clean_up(call: Call, arguments: Json) -> Json:
         return listed | present(kept=kept[:count], truncated=count < max(len(removed), len(kept)))
 
     return call.fit(reply, len(runs))
+
+
+def remove_with_work(run: Run) -> bool:
+    """A discarded worktree's saved work goes with the last run of its chain."""
+    if not (worktree := Worktree.of(run)):
+        return remove_run(run)
+    with holding(worktree):
+        if worktree.exists:  # a follow-up has just checked it out again
+            return False
+        if all(other.id == run.id for other in worktree.runs()):
+            delete_worktree(worktree)
+        return remove_run(run)
 
 
 def parse_age(text: str) -> float:
@@ -4103,7 +5284,7 @@ def end_time(run: Run) -> str:
 def reason_to_keep(run: Run, spare_unread: bool) -> str:
     if not run.outcome():
         return "it is still running"
-    if Worktree.of(run):
+    if (worktree := Worktree.of(run)) and worktree.exists:
         return "its worktree is still there; discard it first"
     return "its result has not been read" if spare_unread and run.has("unread") else ""
 
@@ -4239,37 +5420,74 @@ def remove_alias(call: Call, arguments: Json) -> Json:
 # --- Worktrees ---
 
 
-def worktree_of(pid: int) -> Worktree:
-    run = find_run(pid)
-    if worktree := Worktree.of(run):
-        return worktree
-    if run.record.get("worktree"):
-        raise Error(f"The worktree of run {pid} was discarded; start a new run to get another.")
-    raise Error(f"Run {pid} has no worktree; its changes are in {run.text('workFolder')}.")
+MARKERS = Param("markers", "flag", "On a conflict, write git's conflict markers.")
 
 
 @contextmanager
-def idle_worktree(pid: int) -> Iterator[Worktree]:
-    with store_lock(WORKTREES_LOCK):
-        worktree = worktree_of(pid)
-        for other in ticket_holders():
-            there = is_within(os.path.realpath(other.cwd), os.path.realpath(worktree.path))
-            if there and not other.outcome():  # one of its chain, or one nested in those
-                raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
+def held_worktree(pid: int, idle: bool = True, with_work: bool = True) -> Iterator[Worktree]:
+    run = find_run(pid)
+    if not (worktree := Worktree.of(run)):
+        raise Error(f"Run {pid} has no worktree; its changes are in {run.text('workFolder')}.")
+    with holding(worktree):
+        if with_work and not worktree.has_work:
+            raise Error(f"The worktree of run {pid} was discarded with its work; start a new run.")
+        if idle and (other := worktree.user_run()):
+            raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
         yield worktree
 
 
-@Operation("", "diff", "Print the changes in a run's worktree as a patch.", PID)
+def fit_lists(call: Call, reply: Json, **lists: Sequence[Any]) -> Json:
+    """Add as much of each list as there is room for. Only `changes` is there when empty."""
+    longest = max(map(len, lists.values()))
+
+    def build(count: int) -> Json:
+        shown = {key: items[:count] for key, items in lists.items() if items or key == "changes"}
+        return reply | shown | present(truncated=count < longest)
+
+    return call.fit(build, longest)
+
+
+def pathspecs(worktree: Worktree, paths: list[str]) -> Iterator[str]:
+    """Paths from the root as `changes` has them, and also from here, as git takes them."""
+    for path in paths:
+        full = os.path.realpath(absolute(os.path.expanduser(path)))
+        tops = [
+            top for top in (os.path.realpath(worktree.path), worktree.root) if is_within(full, top)
+        ]
+        plain = not os.path.isabs(path) and ".." not in path.split("/")
+        if not tops and not plain:
+            raise UsageError(f"{quote(path)} is outside {worktree.root}; give a path inside it.")
+        yield from (os.path.relpath(full, top) for top in tops[:1])
+        if plain and not (tops and os.path.lexists(path)):
+            yield path
+
+
+@Operation(
+    "",
+    "diff",
+    "Print the work in a run's worktree that is not applied yet, as a patch.",
+    PID,
+    Param("paths", "texts", "Only these files or folders.", "PATH... --paths"),
+    Param("stat", "flag", "Only list the files, with the lines added and removed."),
+)
 def diff_worktree(call: Call, arguments: Json) -> Json:
-    worktree = worktree_of(arguments["pid"])
-    base, (tree, left_out) = worktree.base(), worktree.current()
-    changes, patch = worktree.git.changes(base, tree), worktree.git.patch(base, tree, not call.room)
-    text = patch[: call.room].decode(errors="replace" if call.room else "surrogateescape")
-    whole = {"pid": arguments["pid"], "changes": changes, "diff": text}
-    whole.update(present(left_out=left_out[:20]))
-    if call.room is None or (len(patch) <= call.room and call.fits(whole)):
-        return whole
-    replace_file(path := worktree.path + ".patch", patch)
+    with held_worktree(arguments["pid"], idle=False) as worktree:
+        pending = find_pending(worktree, measure(worktree))
+        only = list(pathspecs(worktree, arguments.get("paths", [])))
+        changes = worktree.vault.changes(pending.before, pending.after, only)
+        reply = {"pid": arguments["pid"]}
+        reply |= present(kept=pending.kept[:20], left_out=pending.work.left_out[:20])
+        if arguments.get("stat"):
+            return fit_lists(call, reply, changes=changes)
+        options = ["-p", *([] if call.room else ["--binary"]), "--", *only]
+        patch = worktree.vault.compare(pending.before, pending.after, *options)
+        text = patch[: call.room].decode(errors="replace" if call.room else "surrogateescape")
+        whole = {**reply, "changes": changes, "diff": text}
+        if call.room is None or (len(patch) <= call.room and call.fits(whole)):
+            return whole
+        replace_file(path := worktree.vault.path("diff.patch"), patch)
+    text = small_first(patch)[: call.room].decode(errors="replace")
+    changes.sort(key=lambda change: change.get("added", 0) + change.get("removed", 0))
 
     def part(cap: int) -> Json:
         cut = {"changes": leading(changes, cap // 3), "diff": text[:cap]}
@@ -4278,47 +5496,167 @@ def diff_worktree(call: Call, arguments: Json) -> Json:
     return call.fit(part, call.room)
 
 
-@Operation("", "apply", "Merge a run's worktree into your files, or change nothing.", PID)
+@Operation(
+    "",
+    "apply",
+    "Merge the work in a run's worktree into your files, all or nothing.",
+    PID,
+    Param("force", "flag", "Also remove your uncommitted work where the agent dropped it."),
+    MARKERS,
+    Param(
+        "branch", "text", "Put the work on this new branch, and touch no file.", never_empty=True
+    ),
+)
 def apply_worktree(call: Call, arguments: Json) -> Json:
-    with idle_worktree(arguments["pid"]) as worktree:
-        changes, left_out, before = worktree.apply()
-    count = counted(len(changes), "change")
-    undo = f" To get a file back: git restore -s {before[:12]} FILE" if changes else ""
-    message = f"Applied {count} to {worktree.root}; the worktree stays until discarded.{undo}"
+    pid, force, markers = (
+        arguments["pid"],
+        arguments.get("force", False),
+        arguments.get("markers", False),
+    )
+    if "branch" in arguments:
+        if force or markers:
+            raise UsageError("A branch is made without force or markers; leave them out.")
+        return apply_to_branch(call, pid, arguments["branch"])
+    with held_worktree(pid) as worktree:
+        pending = find_pending(worktree, measure(worktree), force)
+        merge = apply_work(worktree, pending, markers)
+        changes = worktree.vault.changes(merge.ours, merge.writes)
+    message = f"Applied {counted(len(changes), 'change')} to {worktree.root}"
+    message += "; undo takes that back." if changes else "."
+    if pending.kept:
+        message += " Your uncommitted work that the agent dropped was kept; force would remove it."
+    if merge.conflicts:
+        message += f" Settle the conflicts in {counted(len(merge.conflicts), 'file')} by hand."
+    reply = {"pid": pid, "status": "applied", "message": message}
+    lists = {"conflicts": merge.conflicts, "kept": pending.kept, "left_out": pending.work.left_out}
+    return fit_lists(call, reply, changes=changes, **lists)
 
-    def reply(shown: int) -> Json:
-        applied = {"pid": arguments["pid"], "status": "applied", "message": message}
-        more = present(left_out=left_out[:20], truncated=shown < len(changes))
-        return {**applied, "changes": changes[:shown], **more}
 
-    return call.fit(reply, len(changes))
-
-
-@Operation("", "discard", "Delete a run's worktree, with any changes not yet applied.", PID)
-def discard_worktree(call: Call, arguments: Json) -> Json:
-    with idle_worktree(arguments["pid"]) as worktree:
-        worktree.discard()
-    return {"pid": arguments["pid"], "status": "discarded", "message": "The worktree was deleted."}
+def apply_to_branch(call: Call, pid: int, branch: str) -> Json:
+    with held_worktree(pid) as worktree:
+        first = next(iter(worktree.runs()), find_run(pid))
+        pending = make_branch(worktree, branch, first.text("title") + "\n")
+        changes = worktree.vault.changes(pending.before, pending.after)
+    message = (
+        f"Made the branch {branch} with {counted(len(changes), 'change')}; no file was touched."
+    )
+    reply = {"pid": pid, "status": "applied", "branch": branch, "message": message}
+    return fit_lists(call, reply, changes=changes, left_out=pending.work.left_out)
 
 
-WORKTREE_ACTIONS = {op.command: op for op in (diff_worktree, apply_worktree, discard_worktree)}
+@Operation("", "undo", "Take back a worktree's last apply. Your later edits stay.", PID, MARKERS)
+def undo_worktree(call: Call, arguments: Json) -> Json:
+    with held_worktree(arguments["pid"]) as worktree:
+        merge = undo_apply(worktree, arguments.get("markers", False))
+        changes = worktree.vault.changes(merge.ours, merge.writes)
+    message = f"Took back {counted(len(changes), 'change')} in {worktree.root}."
+    reply = {"pid": arguments["pid"], "status": "undone", "message": message}
+    return fit_lists(call, reply, changes=changes, conflicts=merge.conflicts)
+
+
+@Operation(
+    "",
+    "discard",
+    "Free the worktrees of runs. Their work is saved for diff, apply and follow-ups until cleanup.",
+    Param("pids", "pids", flags="PID..."),
+    Param("landed", "flag", "All of this repository's that have nothing left to apply."),
+    Param("force", "flag", "Even if some files cannot be saved."),
+)
+def discard_worktrees(call: Call, arguments: Json) -> Json:
+    force, pids = arguments.get("force", False), list(dict.fromkeys(arguments.get("pids", [])))
+    if bool(pids) == arguments.get("landed", False):
+        raise UsageError("Give either the pids of the runs to discard, or landed.")
+    for pid in pids[1:]:  # so that none is discarded if one is refused
+        with held_worktree(pid, with_work=False) as worktree:
+            work_to_save(worktree, force)
+    discarded, saved = [], True
+    for pid in pids or landed_runs():
+        with held_worktree(pid, with_work=False) as worktree:
+            work = work_to_save(worktree, force)
+            if stop_leftovers_of(worktree.runs()):  # they may have written as they ended
+                work = work_to_save(worktree, force)
+            discard_checkout(worktree, work)
+            discarded.append(pid)
+            saved = saved and bool(work and not work.left_out)
+    message = f"Discarded {counted(len(discarded), 'worktree')}."
+    if discarded:
+        message += (
+            " The work is saved until cleanup." if saved else " Not all of the work was saved."
+        )
+    reply = {**present(pid=len(pids) == 1 and pids[0]), "status": "discarded", "message": message}
+    return {"pids": []} | fit_lists(call, reply, pids=discarded)
+
+
+def work_to_save(worktree: Worktree, force: bool) -> Work | None:
+    try:
+        work = measure(worktree) if worktree.has_work else None
+    except (Error, OSError) as error:
+        if not force:
+            raise Error(
+                f"The work cannot be saved, so only force discards it: {explain(error)}"
+            ) from None
+        return None
+    if work and work.left_out and worktree.exists and not force:
+        raise Error(
+            f"{shorten(', '.join(work.left_out), 1000)} in {worktree.path} cannot be saved, being "
+            "a nested repository or a name that git forbids; copy it out, or discard with force."
+        )
+    return work
+
+
+def landed_runs() -> list[int]:
+    """The newest run of each idle worktree of this repository that has nothing left to apply."""
+    if not (root := Git(absolute(".")).root()):
+        raise Error(f"{absolute('.')} is not in a git repository; go to one, or give pids.")
+    runs = oldest_first(map(Run.load, run_folders(spell(root)[:KEY_STEM])))
+    newest = {w.id: (run.pid, w) for run in runs if (w := Worktree.of(run)) and w.root == root}
+    return [pid for pid, worktree in newest.values() if worktree.exists and has_landed(worktree)]
+
+
+def has_landed(worktree: Worktree) -> bool:
+    with suppress(Error), holding(worktree):
+        if not worktree.user_run() and not (work := measure(worktree)).left_out:
+            pending = find_pending(worktree, work)
+            merge = plan_swap(worktree, pending.before, pending.after).merge
+            return not merge.writes and not merge.conflicts
+    return False
+
+
+WORKTREE_ACTIONS = {
+    operation.command: operation
+    for operation in (diff_worktree, apply_worktree, undo_worktree, discard_worktrees)
+}
 
 
 @Operation(
     "worktree",
     "",
-    "For a run with a worktree: diff shows its changes; apply merges them into the user's files, "
-    "or on a conflict changes nothing; discard deletes the worktree.",
-    PID,
+    "For a run with a worktree: diff shows its work; apply merges that into the user's files, all "
+    "or nothing; undo takes the last apply back; discard frees the checkout and saves the work.",
     Param("action", "text", required=True, choices=tuple(WORKTREE_ACTIONS)),
+    Param("pid", "pid"),
+    Param("paths", "texts", "diff: only these."),
+    Param("stat", "flag", "diff: no patch."),
+    Param("markers", "flag", "apply: write conflict markers."),
+    Param("branch", "text", "apply: to this new branch."),
+    Param("force", "flag", "apply: remove the user's kept work. discard: lose left_out."),
+    Param("pids", "pids", "discard: several."),
+    Param("landed", "flag", "discard: all with nothing to apply."),
+    strict=True,  # a misspelt `branch` must not mean the user's files
     destructive=True,
     openWorld=False,
 )
 def act_on_worktree(call: Call, arguments: Json) -> Any:
-    return WORKTREE_ACTIONS[arguments["action"]].handler(call, arguments)
+    action = WORKTREE_ACTIONS[arguments.pop("action")]
+    given = present(**arguments)
+    if action is discard_worktrees and "pid" in given:
+        given["pids"] = [given.pop("pid"), *given.get("pids", [])]
+    for name in given.keys() - {param.name for param in action.params}:
+        raise UsageError(f"{action.command} does not take {name}; leave it out.")
+    return action.perform(call, given)
 
 
-# === 15. Library =================================================================================
+# === 18. Library =================================================================================
 
 
 def run(
@@ -4333,6 +5671,7 @@ def run(
     review: int | None = None,
     access: str | None = None,
     worktree: bool | None = None,
+    base: str | None = None,
     max_seconds: float | None = None,
     idle_seconds: float | None = None,
     wait: bool = False,
@@ -4361,7 +5700,32 @@ def kill(pid: int) -> dict[str, Any]:
     return dict(kill_run.perform(Call(), {"pid": pid}))
 
 
-# === 16. JSON-RPC and MCP ========================================================================
+def diff(pid: int, *, paths: Sequence[str] = (), stat: bool = False) -> dict[str, Any]:
+    """Return the work in a run's worktree that is not applied yet."""
+    return dict(diff_worktree.perform(Call(), dict(locals())))
+
+
+def apply(
+    pid: int, *, force: bool = False, markers: bool = False, branch: str | None = None
+) -> dict[str, Any]:
+    """Merge the work in a run's worktree into the user's files, all or nothing."""
+    return dict(apply_worktree.perform(Call(), dict(locals())))
+
+
+def undo(pid: int, *, markers: bool = False) -> dict[str, Any]:
+    """Take back a worktree's last apply."""
+    return dict(undo_worktree.perform(Call(), dict(locals())))
+
+
+def discard(
+    pids: int | Sequence[int] | None = None, *, force: bool = False, landed: bool = False
+) -> dict[str, Any]:
+    """Free worktrees, and save their work until cleanup."""
+    given = {"pids": [pids] if isinstance(pids, int) else pids, "force": force, "landed": landed}
+    return dict(discard_worktrees.perform(Call(), given))
+
+
+# === 19. JSON-RPC and MCP ========================================================================
 # A tools server on two byte streams, for both eras of the protocol.
 
 MODERN = "2026-07-28"  # stateless: each request names its revision
@@ -4680,7 +6044,7 @@ class Server:
             self.notify("notifications/tools/list_changed", {"_meta": meta})
 
 
-# === 17. Agent server ============================================================================
+# === 20. Agent server ============================================================================
 
 REPLY_BYTES = 32_000
 TOOL_LIST_BYTES = 6000  # every conversation pays for it
@@ -4752,7 +6116,7 @@ def describe_tool(operation: Operation) -> Json:
     return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
 
 
-# === 18. Qodalis settings ========================================================================
+# === 21. Qodalis settings ========================================================================
 
 MCP_PATH = "/api/qcli/mcp"
 SESSIONS_PATH = "/api/v1/qcli/sessions"
@@ -4933,7 +6297,7 @@ def load_proxy_config(
     return ProxyConfig(with_env_file(os.environ if env is None else env, env_file))
 
 
-# === 19. Qodalis client ==========================================================================
+# === 22. Qodalis client ==========================================================================
 
 TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
@@ -5667,7 +7031,7 @@ class RemoteServer:
                 self.on_tools_changed(None)
 
 
-# === 20. Qodalis proxy ===========================================================================
+# === 23. Qodalis proxy ===========================================================================
 
 
 class ProxyServer(Server):
@@ -5723,7 +7087,7 @@ class ProxyServer(Server):
         self.remote.log("stopped")
 
 
-# === 21. Terminal output =========================================================================
+# === 24. Terminal output =========================================================================
 # How each command's reply looks to a person. One with no view here is shown as JSON.
 
 COLOURS = {
@@ -5776,11 +7140,6 @@ def seconds_since(stamp: str) -> float:
             time.time() - datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp(), 0
         )
     return 0
-
-
-def tilde(path: str) -> str:
-    home = os.path.expanduser("~")
-    return "~" + path[len(home) :] if len(home) > 1 and is_within(path, home) else path
 
 
 class Screen:
@@ -5885,22 +7244,27 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
 def show_worktree(notes: Screen, result: Json) -> None:
     pid, changes = result["pid"], result.get("changes", [])
     show_changes(notes, {**result, "changes": changes[:20]})
-    if not os.path.isdir(result["worktree"]["path"]):
-        notes.line("Its worktree has been discarded.", "dim")
-    else:
-        count = (
-            result.get("changes_error") or f"Its worktree had {counted(len(changes), 'change')}."
-        )
+    if empty := result["worktree"].get("empty_submodules"):
+        notes.line(f"These submodules were empty in its worktree: {', '.join(empty)}", "running")
+    count = result.get("changes_error") or f"Its worktree had {counted(len(changes), 'change')}."
+    if result["worktree"]["exists"]:
         notes.line(f"{count} Next: ai-cli diff {pid}, then apply or discard.")
-        notes.wrapped("", Worktree.NOTE)
+    else:
+        notes.line(f"{count} The worktree has been discarded.", "dim")
 
 
 def show_changes(screen: Screen, reply: Json) -> None:
-    for path in reply.get("left_out", []):
-        screen.line(f"  left out {path}, a repository of its own: copy it by hand", "failed")
     for change in reply.get("changes", []):
         origin = f"{change['old_path']} -> " if "old_path" in change else ""
-        screen.line(f"  {change['status']:<9}{origin}{change['path']}")
+        lines = f" (+{change['added']} -{change['removed']})" if "added" in change else ""
+        screen.line(f"  {change['status']:<9}{origin}{change['path']}{lines}")
+    for key, line, colour in (
+        ("kept", "  kept     {}, your version: the agent dropped your edits", "running"),
+        ("conflicts", "  conflict {}", "failed"),
+        ("left_out", "  left out {}, which git cannot save: copy it by hand", "failed"),
+    ):
+        for path in reply.get(key, []):
+            screen.line(line.format(path), colour)
 
 
 def view_result(out: Screen, err: Screen, result: Json) -> None:
@@ -5982,7 +7346,9 @@ def view_peek(out: Screen, err: Screen, peeked: Json) -> None:
 def view_diff(out: Screen, err: Screen, diff: Json) -> None:
     colours = {"+": "completed", "-": "failed", "@": "queued", "d": "bold"}
     show_changes(err, {**diff, "changes": []})
-    if not out.is_terminal:  # a patch must keep its every byte
+    if "diff" not in diff:
+        show_changes(out, {"changes": diff["changes"]})
+    elif not out.is_terminal:  # a patch must keep its every byte
         sys.stdout.buffer.write(diff["diff"].encode(errors="surrogateescape"))
         sys.stdout.buffer.flush()
     elif not diff["diff"]:
@@ -5994,6 +7360,10 @@ def view_diff(out: Screen, err: Screen, diff: Json) -> None:
 
 def view_message(out: Screen, err: Screen, reply: Json) -> None:
     show_changes(out, reply)
+    out.line(reply["message"])
+
+
+def view_cleanup(out: Screen, err: Screen, reply: Json) -> None:
     out.line(reply["message"])
     for kept in reply.get("kept", []):
         out.line(f"  {kept['pid']}: {kept['reason']}", "dim")
@@ -6048,7 +7418,8 @@ VIEWS: dict[str, Callable[[Screen, Screen, Any], None]] = {
     "doctor": view_doctor,
     "models": view_models,
     "alias": view_aliases,
-    **dict.fromkeys(("kill", "cleanup", "apply", "discard"), view_message),
+    "cleanup": view_cleanup,
+    **dict.fromkeys(("kill", "apply", "undo", "discard"), view_message),
     "logs": lambda out, err, events: show_events(out, events),
 }
 
@@ -6104,7 +7475,7 @@ class ShellCall(Call):
             self.drawn = len(lines)
 
 
-# === 22. Command line ============================================================================
+# === 25. Command line ============================================================================
 
 COMMANDS = {operation.command: operation for operation in OPERATIONS if operation.command}
 SERVERS = {
@@ -6162,7 +7533,7 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         values = [by_flag[flag] for flag in param.flags if flag in by_flag]
         if loose and param.flags[0].isupper() and not values:
             taken = len(loose) if param.flags[0].endswith("...") else 1
-            values = [loose[:taken] if param.kind == "pids" else " ".join(loose[:taken])]
+            values = [loose[:taken] if param.kind in ("pids", "texts") else " ".join(loose[:taken])]
             del loose[:taken]
         if values:
             given[param.name] = from_word(param, values[0])
@@ -6175,7 +7546,9 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
 def from_word(param: Param, word: Any) -> Any:
     """Turn a word into the JSON that a client would send. What will not turn is left to `check`."""
     if isinstance(word, list):
-        return [from_word(PID, item) for item in word]
+        return word if param.kind == "texts" else [from_word(PID, item) for item in word]
+    if param.kind == "texts":
+        return [word]
     if param.kind == "flag":
         return param.check(word, param.flags[0])
     if not word.strip():
@@ -6209,7 +7582,13 @@ def print_help(out: Screen, command: str, about: str, params: Sequence[Param]) -
     for param in params:
         if flags := [flag for flag in param.flags if flag.startswith("-")]:
             names = ", ".join([*(flag for flag in flags if len(flag) == 2), flags[0]])
-            value = {"flag": "", "text": "TEXT", "prose": "TEXT", "pid": "PID"}.get(param.kind, "N")
+            value = {
+                "flag": "",
+                "text": "TEXT",
+                "prose": "TEXT",
+                "texts": "TEXT",
+                "pid": "PID",
+            }.get(param.kind, "N")
             choices = f"One of {', '.join(param.choices)}. " if param.choices else ""
             about = choices + param.shell_about
             out.wrapped(f"  {f'{names} {value}':<24} ", about)
@@ -6234,8 +7613,6 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
     call = ShellCall(err if waiting and err.is_capable else None, out if quiet else None)
     if command == "run":
         prepare_run(call, given)
-    elif command == "apply":
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it can roll back
     try:
         reply = COMMANDS[command].perform(call, given, "shell")
     except KeyboardInterrupt:
@@ -6274,11 +7651,13 @@ def serve_stdio(server: Server) -> NoReturn:
         if not server.closing:  # clients follow the end of input with a signal
             raise KeyboardInterrupt
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    for number in {signal.SIGINT, signal.SIGTERM, *fatal_signals()}:
+        signal.signal(number, stop)
     server.on_hang_up = lambda: os.kill(os.getpid(), signal.SIGTERM)  # to end the blocked read
     release_compiler_memory()
     server.serve(sys.stdin.buffer, sys.stdout.buffer)
+    while UNINTERRUPTED:
+        time.sleep(0.01)
     os._exit(0)  # without waiting on threads that still hold a stream
 
 
