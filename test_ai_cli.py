@@ -2,7 +2,8 @@
 
     python3 test_ai_cli.py [CLASS[.TEST]]...
 
-It reads recorded output of the real CLIs from .ci/transcripts.json.
+It reads recorded output of the real CLIs from .ci/transcripts.json. Several tests run at once;
+AI_CLI_TEST_JOBS says how many.
 
 Sections: 1 Stand-in agents, 2 Harness, 3 Runs, 4 Lifetime, 5 Delegation, 6 Worktrees, 7 Config,
 8 MCP, 9 Proxy, 10 Terminal and installation, 11 Properties of the parsers.
@@ -27,7 +28,7 @@ import tempfile
 import threading
 import time
 import unittest
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 sys.dont_write_bytecode = True
@@ -39,6 +40,7 @@ WINDOWS = os.name == "nt"
 MODELS = {"claude": "sonnet", "codex": "gpt-5.5", "gemini": "gemini-2.5-pro"}
 MODELS |= {"opencode": "opencode", "forge": "forge"}
 SAMPLES = json.loads((ROOT / ".ci" / "transcripts.json").read_text())
+RELEASE = "97097be"  # the commit whose stores must stay readable
 UUID = "11111111-2222-4333-8444-555555555555"
 posix = unittest.skipIf(WINDOWS, "needs POSIX")
 needs_git = unittest.skipUnless(shutil.which("git"), "needs git")
@@ -388,6 +390,20 @@ class Case(unittest.TestCase):
         self.script_path = self.home / "altered.py"
         self.script_path.write_text(source.replace(old, new), encoding="utf-8")
         self.env["AI_CLI_SCRIPT"] = str(self.script_path)
+
+    @contextlib.contextmanager
+    def released(self):
+        """Run the released script within this block, or skip the test if git cannot give it."""
+        argv = ["git", "-C", ROOT, "show", f"{RELEASE}:ai_cli.py"]
+        if not shutil.which("git") or (shown := subprocess.run(argv, capture_output=True)).stderr:
+            self.skipTest("needs the project's git history")
+        current, self.script_path = self.script_path, self.home / "released.py"
+        self.script_path.write_bytes(shown.stdout)
+        self.env["AI_CLI_SCRIPT"] = str(self.script_path)
+        try:
+            yield
+        finally:
+            self.script_path, self.env["AI_CLI_SCRIPT"] = current, str(current)
 
     def git(self, *words, cwd=None):
         identity = ["-c", "user.name=t", "-c", "user.email=t@localhost"]
@@ -1125,29 +1141,79 @@ class Delegation(Case):
 # === 6. Worktrees ================================================================================
 
 LINES = "".join(f"{n}\n" for n in range(10))
+DIRTY = LINES + "dirty\n"
+
+# Runs the script, and calls before(n) ahead of its nth rename in the user's files.
+INTERRUPTER = """
+import os, runpy, signal, sys
+before, count, work = eval("lambda n: " + sys.argv[1]), 0, os.getcwd() + os.sep
+def append(path, line):
+    with open(path, "a") as file:
+        print(line, file=file)
+def watch(event, arguments):
+    global count
+    ends = map(os.path.abspath, arguments[:2]) if event == "os.rename" else ()
+    if any(end.startswith(work) and ".ai-cli-apply" not in end for end in ends):
+        count += 1
+        before(count)
+sys.addaudithook(watch)
+del sys.argv[:2]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def edit(path, old, new):
     return f"write({path!r}, open({path!r}).read().replace({old!r}, {new!r}))"
 
 
+def shell(command):
+    return f"subprocess.run({command!r}, shell=True, check=True, stdout=sys.stderr)"
+
+
+def commit(message="mine"):
+    return shell(f"git add -A && git commit -qm {message}")
+
+
+def paths(reply):
+    return sorted(change["path"] for change in reply["changes"])
+
+
+def files_in(folder):
+    """Each file's kind and text, by name."""
+    found = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if ".git" in name.parts:
+            continue
+        if path.is_symlink():
+            found[name.as_posix()] = "link", os.readlink(path)
+        elif path.is_file():
+            kind = "program" if path.stat().st_mode & 0o100 else "file"
+            found[name.as_posix()] = kind, path.read_bytes().decode("latin-1")
+    return found
+
+
 @needs_git
-class Worktrees(Case):
+class GitCase(Case):
+    """Helpers for a user who has a repository."""
+
     def setUp(self):
         super().setUp()
-        files = {"a.txt": LINES, "gone": "x", "old name": LINES * 3, "sub/keep": "k", "run.sh": ""}
-        self.repository({**files, ".gitignore": "*.log\n"})
-        (self.work / "a.txt").write_text(LINES + "dirty\n")
-        (self.work / "untracked").write_text("u")
-        (self.work / "staged").write_text("s")
-        (self.work / "secret.log").write_text("mine")
-        self.git("add", "staged")
+        (self.home / ".gitconfig").write_text("[user]\nname = t\nemail = t@localhost\n")
+
+    def write(self, name, text):
+        (self.work / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.work / name).write_bytes(text.encode())
+
+    def read(self, name):
+        return (self.work / name).read_bytes().decode()
+
+    def commit(self):
+        self.git("add", "-A")
+        self.git("commit", "-qm", "the user's", "--allow-empty")
 
     def state(self):
-        files = {
-            p: p.read_bytes() for p in self.work.rglob("*") if p.is_file() and ".git" not in p.parts
-        }
-        return files, self.repository_state()
+        return files_in(self.work), self.repository_state()
 
     def repository_state(self):
         return (self.work / ".git" / "index").read_bytes(), self.git("branch", "-v")
@@ -1157,144 +1223,239 @@ class Worktrees(Case):
         self.assertEqual(result["status"], "completed", result)
         return result["pid"]
 
-    def test_every_kind_of_change_is_applied_and_nothing_before(self):
+    def follow(self, pid, *lines):
+        return self.change(*lines, words=("--follow-up", pid))
+
+    def checkout(self, pid):
+        return Path(self.json("result", pid)["worktree"]["path"])
+
+    def pending(self, pid, *words):
+        return paths(self.json("diff", pid, "--json", *words))
+
+    def interrupt(self, before, *words):
+        """Run a command that evaluates `before` ahead of each rename, and return its exit code."""
+        argv = [sys.executable, "-c", INTERRUPTER, before, *self.argv(*words)[1:]]
+        done = subprocess.run(argv, env=self.env, cwd=self.work, capture_output=True, timeout=240)
+        self.assertNotIn(b"Traceback", done.stderr)
+        return done.returncode
+
+    def kill_midway(self, *words):
+        before = files_in(self.work)
+        self.assertEqual(self.interrupt("n == 3 and os.kill(os.getpid(), 9)", *words), -9)
+        self.assertNotEqual({name: files_in(self.work).get(name) for name in before}, before)
+
+
+class WorktreeCase(GitCase):
+    """The user has an edited, a staged, an untracked and an ignored file."""
+
+    def setUp(self):
+        super().setUp()
+        files = {"a.txt": LINES, "gone": "x", "old name": LINES * 3, "sub/keep": "k", "run.sh": ""}
+        self.repository({**files, ".gitignore": "*.log\n"})
+        files = {"a.txt": DIRTY, "untracked": "u", "staged": "s", "secret.log": "mine"}
+        for name, text in files.items():
+            self.write(name, text)
+        self.git("add", "staged")
+
+
+class WorktreeApply(WorktreeCase):
+    def test_every_kind_of_change_arrives_only_on_apply(self):
         before = self.state()
         pid = self.change(
             "assert open('untracked').read() == 'u' and 'dirty' in open('a.txt').read()",
             "assert not os.path.exists('secret.log')",
             "os.remove('gone'); os.rename('old name', 'né 日本'); os.chmod('run.sh', 0o755)",
-            "os.system('git add -A; git -c user.name=a -c user.email=a@localhost commit -qm mine')",
+            commit(),
             r"write('new/blob', b'\0\xff\r\n'); write('build.log', 'ignored')",
         )
         self.assertEqual(self.state(), before)
         result = self.json("result", pid)
-        changes = {change["path"]: change["status"] for change in result["changes"]}
         self.assertEqual(
-            changes,
+            {change["path"]: change["status"] for change in result["changes"]},
             {"gone": "deleted", "né 日本": "renamed", "run.sh": "modified", "new/blob": "added"},
         )
-        self.assertIn("Ignored files", result["worktree"]["note"])
         (self.home / "patch").write_bytes(self.cli("diff", pid).stdout)
         self.git("apply", "--check", str(self.home / "patch"))
-        self.assertEqual(
-            self.server().tool("worktree", pid=pid, action="apply")["status"], "applied"
-        )
+        self.assertEqual(self.json("apply", pid)["status"], "applied")
         self.assertEqual((self.work / "new" / "blob").read_bytes(), b"\0\xff\r\n")
-        self.assertEqual((self.work / "né 日本").read_text(), LINES * 3)
+        self.assertEqual(self.read("né 日本"), LINES * 3)
         self.assertTrue(os.access(self.work / "run.sh", os.X_OK))
         self.assertFalse({"gone", "old name", "build.log"} & set(os.listdir(self.work)))
         self.assertEqual(self.repository_state(), before[1])
         self.assertEqual((self.cli("diff", pid).out, self.json("result", pid)), ("", result))
 
-    def test_close_edits_merge_and_a_conflict_changes_nothing(self):
+    def test_close_edits_merge(self):
         one, two = self.change(edit("a.txt", "3", "three")), self.change(edit("a.txt", "5", "five"))
-        clash = self.change(edit("a.txt", "3", "drei"), "write('also', 'x')")
         self.json("apply", one)
         self.json("apply", two)
-        self.assertIn("2\nthree\n4\nfive\n6", (self.work / "a.txt").read_text())
-        before = self.state()
-        self.assertIn("a.txt would conflict", self.refusal("apply", clash))
-        self.assertEqual(self.state(), before)
+        self.assertIn("2\nthree\n4\nfive\n6", self.read("a.txt"))
 
-    def test_a_follow_up_after_apply_and_a_second_apply_from_below_the_root(self):
+    def test_an_edit_follows_the_users_rename(self):
+        pid = self.change(edit("a.txt", "3", "three"))
+        self.git("mv", "a.txt", "b.txt")
+        self.json("apply", pid)
+        self.assertEqual(self.read("b.txt"), DIRTY.replace("3", "three"))
+        self.assertFalse((self.work / "a.txt").exists())
+
+    def test_a_rename_takes_the_users_later_edit_along(self):
+        pid = self.change("os.rename('a.txt', 'b.txt')")
+        self.write("a.txt", DIRTY + "later\n")
+        self.json("apply", pid)
+        self.assertEqual(self.read("b.txt"), DIRTY + "later\n")
+
+    def test_a_second_apply_brings_only_the_follow_up(self):
         first = self.change("write('f', 'one')", words=("--worktree", "--cwd", "sub"))
         self.json("apply", first)
-        (self.work / "a.txt").write_text("the user moved on")
-        second = self.change("write('f', open('f').read() + ' two')", words=("--follow-up", first))
-        self.assertEqual(
-            self.json("apply", second)["changes"], [{"path": "sub/f", "status": "modified"}]
-        )
+        self.write("a.txt", "the user moved on")
+        second = self.follow(first, "write('f', open('f').read() + ' two')")
+        change = {"path": "sub/f", "status": "modified", "added": 1, "removed": 1}
+        self.assertEqual(self.json("apply", second)["changes"], [change])
         self.assertEqual(self.json("apply", first)["changes"], [])
-        self.assertEqual((self.work / "sub" / "f").read_text(), "one two")
-        self.assertEqual((self.work / "a.txt").read_text(), "the user moved on")
+        self.assertEqual((self.read("sub/f"), self.read("a.txt")), ("one two", "the user moved on"))
+
+    def test_a_file_put_back_counts_as_not_applied(self):
+        pid = self.change("write('gone', 'y'); write('f', 'x'); write('stays', 'x')")
+        self.json("apply", pid)
+        self.git("checkout", "-q", "gone")
+        (self.work / "f").unlink()
+        self.assertEqual(self.pending(pid), ["f", "gone"])
+        self.json("apply", pid)
+        self.assertEqual((self.read("gone"), self.read("f")), ("y", "x"))
+
+    def test_a_dirty_file_checked_out_counts_as_not_applied(self):
+        pid = self.change(edit("a.txt", "3", "three"))
+        self.json("apply", pid)
+        self.git("checkout", "-q", ".")
+        self.json("apply", pid)
+        self.assertEqual(self.read("a.txt"), LINES.replace("3", "three"))
+
+    def test_work_that_the_user_rewrote_stays_applied(self):
+        pid = self.change(edit("a.txt", "3", "three"))
+        self.json("apply", pid)
+        self.write("a.txt", DIRTY.replace("3", "drei"))
+        self.assertEqual(self.json("apply", pid)["changes"], [])
 
     def test_ignored_files_are_never_overwritten(self):
-        (self.work / "dir.log").mkdir()
-        (self.work / "dir.log" / "x").write_text("mine")
+        self.write("dir.log/x", "mine")
         before = self.state()
         for name in ("secret.log", "secret.log/below", "dir.log"):
             pid = self.change(f"write('.gitignore', ''); write({name!r}, 'theirs')")
             self.assertIn(name.removesuffix("/below"), self.refusal("apply", pid))
             self.assertEqual(self.state(), before)
 
-    def test_edits_hidden_by_index_flags_are_copied_and_merged(self):
+    def test_edits_hidden_by_index_flags_are_merged(self):
         self.git("update-index", "--assume-unchanged", "gone")
         self.git("update-index", "--skip-worktree", "sub/keep")
         for name in ("gone", "sub/keep"):
-            (self.work / name).write_text("mine")
-        self.json(
-            "apply", self.change(edit("gone", "mine", "ours"), edit("sub/keep", "mine", "ours"))
-        )
-        self.assertEqual({(self.work / n).read_text() for n in ("gone", "sub/keep")}, {"ours"})
+            self.write(name, "mine")
+        pid = self.change(edit("gone", "mine", "ours"), edit("sub/keep", "mine", "ours"))
+        self.json("apply", pid)
+        self.assertEqual((self.read("gone"), self.read("sub/keep")), ("ours", "ours"))
 
-    def test_what_an_agent_does_in_git_costs_the_user_no_file(self):
-        before = self.state()[0]
-        pid = self.change(
-            "os.system('git checkout -qb fix main; git rm -q --cached gone')",
-            "write('.gitignore', '*.log\\ngone\\nuntracked\\n')",
-            "write('.git', 'gitdir: elsewhere')",
-        )
-        self.assertEqual([c["path"] for c in self.json("apply", pid)["changes"]], [".gitignore"])
-        self.assertEqual(self.state()[0].keys(), before.keys())
-        self.assertEqual(self.git("log", "--oneline", "main..fix"), "")
-
-    def test_permissions_and_line_endings_are_kept(self):
-        (self.work / ".gitattributes").write_text("* text=auto\n")
-        (self.work / "gone").write_bytes(b"a\r\nb\r\n")
+    def test_what_git_does_not_record_is_kept(self):
+        self.write(".gitattributes", "* text=auto\n")
+        self.write("gone", "a\r\nb\r\n")
         self.git("-c", "core.safecrlf=false", "add", "gone")
         (self.work / "gone").chmod(0o600)
-        lines = (
-            r"open('gone', 'a').write('c\n'); write('new.bat', 'n\r\n'); os.chmod('gone', 0o755)"
-        )
-        self.json("apply", self.change(lines))
-        self.assertEqual((self.work / "gone").read_bytes(), b"a\r\nb\r\nc\r\n")
-        self.assertEqual((self.work / "new.bat").read_bytes(), b"n\r\n")
+        lines = r"open('gone', 'a').write('c\r\n'); write('new.bat', 'n\r\n')"
+        self.json("apply", self.change(lines, "os.chmod('gone', 0o755)"))
+        self.assertEqual((self.read("gone"), self.read("new.bat")), ("a\r\nb\r\nc\r\n", "n\r\n"))
         self.assertEqual((self.work / "gone").stat().st_mode & 0o777, 0o700)
 
-    def test_an_agents_reset_does_not_undo_the_users_edits(self):
-        before = self.state()
-        self.assertIn(
-            "a.txt", self.refusal("apply", self.change("os.system('git reset -q --hard')"))
-        )
-        self.assertEqual(self.state(), before)
-        message = self.json("apply", self.change("os.remove('untracked')"))["message"]
-        self.git(*message.split("git ")[-1].replace("FILE", "untracked").split())
-        self.assertEqual(self.state()[0], before[0])
-
-    def test_settings_and_filters_cost_no_content_or_mode(self):
+    def test_git_settings_cost_no_content_or_mode(self):
         (self.work / "old name").chmod(0o700)
-        (self.work / "gone").write_bytes(b"a\r\nb\r\n")
+        self.write("gone", "a\r\nb\r\n")
         self.git("add", "old name", "gone")
         for setting in ("core.filemode=false", "core.autocrlf=input", "core.ignorecase=true"):
             self.git("config", *setting.split("="))
         self.git("config", "filter.strip.clean", "sed /^dirty/d")
-        (self.work / ".gitattributes").write_text("a.txt filter=strip\n")
+        self.write(".gitattributes", "a.txt filter=strip\n")
         lines = "os.rename('old name', 'Old name'); write('gone', 'a\\r\\nc\\r\\n')"
         self.json("apply", self.change(lines, edit("a.txt", "1", "one")))
-        self.assertEqual((self.work / "a.txt").read_text(), LINES.replace("1", "one") + "dirty\n")
-        self.assertEqual((self.work / "gone").read_bytes(), b"a\r\nc\r\n")
+        self.assertEqual(self.read("a.txt"), DIRTY.replace("1", "one"))
+        self.assertEqual(self.read("gone"), "a\r\nc\r\n")
         self.assertEqual((self.work / "Old name").stat().st_mode & 0o777, 0o700)
 
-    def test_an_edit_saved_during_apply_survives_and_a_cut_apply_is_noticed(self):
-        pid = self.change(edit("a.txt", "1", "one"), "write('0.new', 'x')")
-        (self.work / ".git" / "info").mkdir(exist_ok=True)
-        (self.work / ".git" / "info" / "attributes").write_text("0.new filter=editor\n")
-        self.git("config", "filter.editor.smudge", f"echo saved >>{self.work}/a.txt; cat")
-        self.assertIn("a.txt changed just now", self.refusal("apply", pid))
-        self.assertEqual((self.work / "a.txt").read_text(), LINES + "dirty\nsaved\n")
-        self.assertFalse((self.work / "0.new").exists())
-        (self.work / ".ai-cli-apply").mkdir()
-        self.assertIn("cut short", self.refusal("apply", pid))
+    def test_a_mode_change_to_a_dirty_file(self):
+        reply = self.json("apply", self.change("os.chmod('a.txt', 0o755)"))
+        self.assertEqual(files_in(self.work)["a.txt"], ("program", DIRTY))
+        self.assertNotIn("kept", reply)
 
-    def test_files_folders_and_links_change_places(self):
+    def test_files_change_kind(self):
         pid = self.change(
             "os.remove('gone'); write('gone/in', 'x'); os.remove('sub/keep'); os.rmdir('sub')",
             "os.symlink('gone', 'sub'); os.remove('run.sh'); os.symlink('nowhere', 'run.sh')",
         )
         self.json("apply", pid)
-        self.assertEqual((self.work / "sub" / "in").read_text(), "x")
+        self.assertEqual(self.read("sub/in"), "x")
         self.assertEqual(os.readlink(self.work / "run.sh"), "nowhere")
         self.assertEqual(list(self.work.glob(".ai-cli-*")), [])
+
+    def test_a_link_to_a_folder_becomes_a_folder(self):
+        (self.work / "link").symlink_to("sub")
+        self.commit()
+        self.json("apply", self.change("os.remove('link'); write('link/keep', 'own')"))
+        self.assertEqual((self.read("link/keep"), self.read("sub/keep")), ("own", "k"))
+
+
+class WorktreeInterruptions(WorktreeCase):
+    def prepare(self):
+        """Return a run that edits five files, and the user's files before and after its apply."""
+        names = ["a.txt", "gone", "old name", "staged", "untracked"]
+        pid = self.change(f"for f in {names}: write(f, 'top\\n' + open(f).read())")
+        before = files_in(self.work)
+        return pid, before, before | {name: ("file", "top\n" + self.read(name)) for name in names}
+
+    def test_a_signal_leaves_all_or_nothing(self):
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
+            pid, *states = self.prepare()
+            send = f"(append('../sent', n), os.kill(os.getpid(), signal.{name}))"
+            self.interrupt(f"n == 3 and {send}", "apply", pid)
+            self.assertIn(files_in(self.work), states, name)
+        self.assertEqual(len(self.notes("sent")), 4)
+
+    def test_the_next_command_repairs_a_killed_apply(self):
+        for command in ("diff", "discard", "apply"):
+            pid, before, after = self.prepare()
+            self.kill_midway("apply", pid)
+            self.cli(command, pid)
+            self.assertIn(files_in(self.work), (before, after), command)
+            self.json("apply", pid)
+            self.assertEqual(files_in(self.work), after, command)
+
+    def test_the_next_command_repairs_a_killed_undo(self):
+        pid, *states = self.prepare()
+        self.json("apply", pid)
+        self.kill_midway("undo", pid)
+        self.cli("diff", pid)
+        self.assertIn(files_in(self.work), states)
+
+    def test_a_new_worktree_never_copies_half_an_apply(self):
+        pid, *states = self.prepare()
+        self.kill_midway("apply", pid)
+        copy = files_in(self.checkout(self.change("pass")))
+        self.assertIn(copy | {"secret.log": ("file", "mine")}, states)
+
+    def test_a_repair_spares_edits_made_since(self):
+        pid, before, after = self.prepare()
+        self.kill_midway("apply", pid)
+        name = next(n for n, file in files_in(self.work).items() if before.get(n, file) != file)
+        self.write(name, after[name][1] + "since\n")
+        self.cli("diff", pid, code=None)
+        self.assertIn("since", self.read(name))
+
+    def test_no_file_is_ever_absent_or_empty(self):
+        pid, before, after = self.prepare()
+        names = [name for name in before if before[name] != after[name]]
+        look = f"append('../seen', all(map(os.path.getsize, {names})))"
+        self.assertEqual(self.interrupt(look, "apply", pid), 0)
+        self.assertEqual(set(self.notes("seen", 5)), {"True"})
+
+    def test_an_edit_saved_during_apply_survives(self):
+        pid, before, _ = self.prepare()
+        save = "n == 1 and append('untracked', ' saved')"
+        self.assertEqual(self.interrupt(save, "apply", pid), 1)
+        self.assertEqual(files_in(self.work), before | {"untracked": ("file", "u saved\n")})
 
     @posix
     def test_an_apply_that_cannot_write_changes_nothing(self):
@@ -1314,72 +1475,841 @@ class Worktrees(Case):
         self.assertEqual(self.state(), before)
         self.json("discard", pid)
 
-    def test_nested_repositories_are_named_and_block_nothing(self):
+    def test_a_reboot_is_not_reported_as_no_changes(self):
+        pid = self.start(script("write('f', 'x'); note('ready'); gate()"), "--worktree")
+        self.notes("ready")
+        rows = subprocess.check_output(["ps", "-Ao", "pid=,ppid="], text=True).splitlines()
+        family = [pid] + [int(row.split()[0]) for row in rows if int(row.split()[1]) == pid]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for member in reversed(family):
+                os.kill(member, number)
+        result = self.wait(pid)
+        self.assert_failure(result, "lost")
+        self.assertTrue(result.get("changes") or result.get("changes_error"), result)
+        self.assertNotIn("0 changes", json.dumps(result))
+        self.assertEqual(self.pending(pid), ["f"])
+
+    def test_an_abandoned_checkout_can_be_removed(self):
+        slow = self.home / "bin" / "git"
+        pause = 'echo $$ >>"$HOME/slow"; until [ -e "$HOME/go" ]; do sleep 0.05; done'
+        slow.write_text(
+            f'#!/bin/sh\n"{shutil.which("git")}" "$@" || exit\n'
+            f'case "$*" in *"worktree add"*) {pause};; esac\n'
+        )
+        slow.chmod(0o755)
+        self.addCleanup(self.open_gate)
+        client = self.server()
+        client.begin("run", prompt="hi", workFolder=str(self.work), worktree=True)
+        (git,) = self.notes("slow")
+        kill_hard(client.process.pid)
+        self.open_gate()
+        eventually(lambda: not alive(int(git)))
+        self.cli("discard", "--landed")
+        self.json("cleanup")
+        self.assertEqual(self.git("worktree", "list").count("\n"), 1)
+        self.assertEqual(list(self.store.glob("worktrees/[sw]-*")), [])
+
+
+class WorktreeWork(WorktreeCase):
+    """What counts as the run's work."""
+
+    RESET = shell("git reset -q --hard && git clean -qfd")
+
+    def test_a_reset_costs_the_user_nothing(self):
+        before = files_in(self.work)
+        pid = self.change(self.RESET, edit("a.txt", "1", "one"))
+        for reply in self.json("result", pid), self.json("diff", pid, "--json"):
+            self.assertEqual(paths(reply), ["a.txt"])
+        self.assertNotIn("-dirty", self.cli("diff", pid).out)
+        self.assertEqual(self.json("apply", pid)["kept"], ["a.txt", "staged", "untracked"])
+        after = before | {"a.txt": ("file", DIRTY.replace("1", "one"))}
+        self.assertEqual(files_in(self.work), after)
+
+    def test_a_stash_costs_the_user_nothing(self):
+        before = self.state()
+        reply = self.json("apply", self.change(shell("git stash -qu")))
+        self.assertEqual((reply["changes"], reply["kept"]), ([], ["a.txt", "staged", "untracked"]))
+        self.assertEqual(self.state(), before)
+
+    def test_a_reset_does_not_bring_back_a_deleted_file(self):
+        (self.work / "gone").unlink()
+        self.json("apply", self.change(self.RESET))
+        self.assertFalse((self.work / "gone").exists())
+
+    def test_a_reset_does_not_take_back_applied_work(self):
+        first = self.change("write('gone', 'y'); write('f', 'x')")
+        self.json("apply", first)
+        before = self.state()
+        self.json("apply", self.follow(first, self.RESET))
+        self.assertEqual(self.state(), before)
+
+    def test_an_agent_may_take_back_its_own_work(self):
+        first = self.change("write('gone', 'y'); write('f', 'x')")
+        self.json("apply", first)
+        self.json("apply", self.follow(first, "write('gone', 'x'); os.remove('f')"))
+        self.assertEqual((self.read("gone"), (self.work / "f").exists()), ("x", False))
+
+    def test_force_takes_a_removal(self):
+        self.json("apply", self.change(self.RESET), "--force")
+        self.assertEqual((self.read("a.txt"), (self.work / "untracked").exists()), (LINES, False))
+
+    def test_force_works_after_an_ordinary_apply(self):
+        pid = self.change("os.remove('untracked'); write('f', 'x')")
+        self.assertEqual(self.json("apply", pid)["kept"], ["untracked"])
+        self.assertEqual(paths(self.json("apply", pid, "--force")), ["untracked"])
+        self.assertFalse((self.work / "untracked").exists())
+
+    def test_a_rewritten_uncommitted_line_is_work(self):
+        reply = self.json("apply", self.change(edit("a.txt", "dirty", "clean")))
+        self.assertEqual((self.read("a.txt"), reply.get("kept")), (LINES + "clean\n", None))
+
+    def test_a_renamed_untracked_file_is_work(self):
+        self.json("apply", self.change("os.rename('untracked', 'moved')"))
+        self.assertEqual((self.read("moved"), (self.work / "untracked").exists()), ("u", False))
+
+    def test_the_users_uncommitted_work_is_not_even_when_committed(self):
+        pid = self.change("write('f', 'x')", commit())
+        self.assertEqual((paths(self.json("result", pid)), self.pending(pid)), (["f"], ["f"]))
+
+    def test_a_forced_ignored_file_is_work(self):
+        pid = self.change("write('lock.log', 'x')", shell("git add -f lock.log"), commit())
+        self.json("apply", pid)
+        self.assertEqual(self.read("lock.log"), "x")
+
+    def test_a_link_at_an_ignored_path_is_not(self):
+        self.write(".gitignore", "node_modules/\n*.log\n")
+        self.write("node_modules/left-pad/index.js", "pad")
+        link = f"os.symlink({str(self.work / 'node_modules')!r}, 'node_modules')"
+        pid = self.change(link, "write('gone', 'y')")
+        self.assertEqual(paths(self.json("apply", pid)), ["gone"])
+        self.assertEqual(self.read("node_modules/left-pad/index.js"), "pad")
+
+    def test_commits_merged_from_the_user_are_not(self):
+        self.commit()
+        first = self.change("write('f', 'x')", commit())
+        self.write("later", "the user's")
+        self.commit()
+        second = self.follow(first, shell("git merge -q --no-edit main"))
+        self.assertEqual((paths(self.json("result", second)), self.pending(second)), (["f"], ["f"]))
+        review = self.finish("", "--review", second)
+        self.assertNotIn("+the user's", self.call_of(review["pid"])["prompt"])
+
+    def test_untracking_a_file_is_not_deleting_it(self):
+        before = files_in(self.work)
+        pid = self.change(
+            shell("git checkout -qb fix main; git rm -q --cached gone"),
+            "write('.gitignore', '*.log\\ngone\\nuntracked\\n')",
+            "write('.git', 'gitdir: elsewhere')",
+        )
+        self.assertEqual(paths(self.json("apply", pid)), [".gitignore"])
+        self.assertEqual(files_in(self.work).keys(), before.keys())
+        self.assertEqual(self.git("log", "--oneline", "main..fix"), "")
+
+    def test_nested_repositories_are_named_as_left_out(self):
         self.git("init", "-q", "mine")
         self.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor")
         (self.work / "vendor").mkdir()
         pid = self.change(
-            f"os.system('git clone -q {self.work} added; git add added; git init -q empty')",
+            shell(f"git clone -q {self.work} added; git add added; git init -q empty"),
             "write('vendor/fix', 'x'); write('f', 'x')",
         )
         for reply in (self.json("result", pid), self.json("apply", pid)):
             self.assertEqual(reply["left_out"], ["added", "empty", "vendor"])
-            self.assertEqual(reply["changes"], [{"path": "f", "status": "added"}])
+            self.assertEqual(paths(reply), ["f"])
 
-    def test_a_sparse_checkout(self):
-        self.git("sparse-checkout", "set", "other")
-        self.json("apply", self.change("write('outside/cone', 'x')"))
-        self.assertEqual((self.work / "outside" / "cone").read_text(), "x")
-        self.assertEqual(self.git("diff", "--name-only", "HEAD").split(), ["a.txt", "staged"])
 
-    def test_a_session_stays_in_its_worktree_and_a_nested_run_holds_it(self):
-        first = self.finish(script(f"nest({script('gate()')!r})"), "--worktree")
-        self.assertIn("is using", self.refusal("discard", first["pid"]))
+class WorktreeConflicts(WorktreeCase):
+    def clash(self):
+        pid = self.change(edit("a.txt", "3", "three"), "write('also', 'x')")
+        self.write("a.txt", DIRTY.replace("3", "drei"))
+        return pid
+
+    def test_a_conflict_changes_nothing(self):
+        pid, before = self.clash(), self.state()
+        self.assertRegex(self.refusal("apply", pid), "a.txt would conflict.*markers.*follow.up")
+        self.assertEqual(self.state(), before)
+
+    def test_markers_show_both_sides(self):
+        reply = json.loads(self.cli("apply", self.clash(), "--markers", code=None).out)
+        self.assertEqual((reply["conflicts"], self.read("also")), (["a.txt"], "x"))
+        self.assertRegex(self.read("a.txt"), r"\n2\n<{7}.*\ndrei\n={7}\nthree\n>{7}.*\n4\n")
+
+    def test_resolved_markers_stay_resolved(self):
+        self.cli("apply", pid := self.clash(), "--markers", code=None)
+        self.write("a.txt", DIRTY.replace("3", "both"))
+        self.assertEqual(self.json("apply", pid)["changes"], [])
+
+    def test_a_binary_conflict_stays_pending(self):
+        pid = self.change(r"write('gone', b'\0theirs'); write('f', 'x')")
+        self.write("gone", "\0ours")
+        reply = json.loads(self.cli("apply", pid, "--markers", code=None).out)
+        self.assertEqual((reply["conflicts"], self.read("gone")), (["gone"], "\0ours"))
+        self.assertEqual(self.pending(pid), ["gone"])
+
+    def test_deleting_a_file_edited_since_is_a_conflict(self):
+        pid = self.change("os.remove('gone')")
+        self.write("gone", "needed after all")
+        self.assertIn("gone would conflict", self.refusal("apply", pid))
+
+    def resolve(self, begin, end):
+        pid = self.clash()
+        self.commit()
+        both = DIRTY.replace("3", "three drei")
+        fix = f"write('a.txt', {both!r})", shell(f"git add -A && GIT_EDITOR=true git {end}")
+        pid = self.follow(pid, commit(), shell(f"! git {begin}"), *fix)
+        self.assertEqual(self.pending(pid), ["a.txt", "also"])
+        self.json("apply", pid)
+        self.assertEqual((self.read("a.txt"), self.read("also")), (both, "x"))
+
+    def test_a_follow_up_resolves_by_merging(self):
+        self.resolve("merge main", "commit -q")
+
+    def test_a_follow_up_resolves_by_rebasing(self):
+        self.resolve("rebase main", "rebase --continue")
+
+
+class WorktreeUndo(WorktreeCase):
+    def applied(self, *lines):
+        self.json("apply", pid := self.change(*lines))
+        return pid
+
+    def test_undo_restores_every_kind_of_change(self):
+        before = self.state()
+        pid = self.applied(
+            "os.remove('gone'); os.rename('old name', 'new name'); os.chmod('run.sh', 0o755)",
+            "write('new/f', 'x'); os.symlink('a.txt', 'link')",
+            edit("a.txt", "3", "three"),
+        )
+        self.assertEqual(self.json("undo", pid)["status"], "undone")
+        self.assertEqual(self.state(), before)
+
+    def test_later_edits_stay(self):
+        pid = self.applied(edit("a.txt", "3", "three"))
+        self.write("a.txt", self.read("a.txt") + "later\n")
+        self.json("undo", pid)
+        self.assertEqual(self.read("a.txt"), DIRTY + "later\n")
+
+    def test_undone_work_can_be_applied_again(self):
+        pid = self.applied(edit("a.txt", "3", "three"))
+        self.write("a.txt", self.read("a.txt") + "later\n")
+        self.json("undo", pid)
+        self.json("apply", pid)
+        self.assertEqual(self.read("a.txt"), DIRTY.replace("3", "three") + "later\n")
+
+    def test_only_the_last_apply_is_undone(self):
+        pid = self.follow(self.applied("write('f', 'one')"), "write('f', 'two')")
+        self.json("apply", pid)
+        self.json("apply", pid)  # which changes nothing, so does not count
+        self.json("undo", pid)
+        self.assertEqual(self.read("f"), "one")
+
+    def test_a_forced_removal_is_undone(self):
+        before, pid = self.state(), self.change(WorktreeWork.RESET)
+        self.json("apply", pid, "--force")
+        self.json("undo", pid)
+        self.assertEqual(self.state(), before)
+
+    def test_a_clash_needs_markers(self):
+        pid = self.applied(edit("a.txt", "3", "three"), "write('f', 'x')")
+        self.write("a.txt", DIRTY.replace("3", "drei"))
+        before = self.state()
+        self.assertIn("a.txt", self.refusal("undo", pid))
+        self.assertEqual(self.state(), before)
+        self.cli("undo", pid, "--markers", code=None)
+        self.assertRegex(self.read("a.txt"), r"<{7}.*\ndrei\n={7}\n3\n>{7}")
+
+    def test_nothing_to_undo(self):
+        self.refusal("undo", self.change("write('f', 'x')"))
+
+
+class WorktreeBranches(WorktreeCase):
+    def branch(self, pid):
+        """Return the subjects of the new branch's commits, and the files that they touch."""
+        before = files_in(self.work), self.repository_state()[0]
+        self.assertEqual(self.json("apply", pid, "--branch", "fix")["branch"], "fix")
+        self.assertEqual((files_in(self.work), self.repository_state()[0]), before)
+        shutil.rmtree(self.store)  # the branch must not lean on it
+        self.git("rev-list", "--objects", "fix")
+        touched = self.git("log", "--format=", "--name-only", "main..fix").split()
+        return self.git("log", "--format=%s", "main..fix").splitlines(), sorted(touched)
+
+    def test_a_clean_start_keeps_the_agents_commits(self):
+        self.commit()
+        lines = "write('f', 'x')", commit("one"), "write('g', 'x')", commit("two"), "write('h', '')"
+        subjects, touched = self.branch(self.change(*lines))
+        self.assertEqual((subjects[1:], touched), (["two", "one"], ["f", "g", "h"]))
+
+    def test_no_commit_is_added_when_nothing_is_left(self):
+        self.commit()
+        self.assertEqual(self.branch(self.change("write('f', 'x')", commit())), (["mine"], ["f"]))
+
+    def test_a_dirty_start_gives_one_commit_of_the_work_alone(self):
+        pid = self.change(edit("a.txt", "1", "one"), commit(), "write('f', 'x')")
+        subjects, touched = self.branch(pid)
+        self.assertEqual((len(subjects), touched), (1, ["a.txt", "f"]))
+        self.assertEqual(self.git("show", "fix:a.txt"), LINES.replace("1", "one"))
+
+    def test_included_files_stay_out_of_the_history(self):
+        self.write(".worktreeinclude", "secret.log\n")
+        self.commit()
+        pid = self.change(shell("git add -f secret.log"), commit(), "write('f', 'x')", commit())
+        subjects, touched = self.branch(pid)
+        self.assertEqual((len(subjects), touched), (1, ["f"]))
+
+    def test_work_that_needs_uncommitted_work_is_refused(self):
+        for line in edit("a.txt", "dirty", "clean"), edit("untracked", "u", "v"):
+            self.assertIn("commit", self.refusal("apply", self.change(line), "--branch", "fix"))
+        self.assertEqual(self.git("branch", "--list", "fix"), "")
+
+    def test_the_name_must_be_new(self):
+        self.git("branch", "taken")
+        pid, before = self.change("write('f', 'x')"), self.state()
+        for name, code in ("main", 1), ("taken", 1), ("a..b", 2):
+            self.assertIn(name, self.refusal("apply", pid, "--branch", name, code=code))
+        self.assertEqual(self.state(), before)
+
+    def test_base_starts_clean_at_that_commit(self):
+        self.commit()
+        self.write("later", "x")
+        pid = self.change("pass", words=("--base", "HEAD~"))
+        copy = self.checkout(pid)
+        self.assertEqual(self.git("rev-parse", "HEAD", cwd=copy), self.git("rev-parse", "HEAD~"))
+        self.assertEqual(self.git("status", "--porcelain", cwd=copy), "")
+
+    def test_work_on_a_base_is_applied_alone(self):
+        self.commit()
+        pid = self.change(edit("a.txt", "1", "one"), words=("--base", "HEAD~"))
+        self.assertEqual(paths(self.json("apply", pid)), ["a.txt"])
+        self.assertEqual(self.read("a.txt"), DIRTY.replace("1", "one"))
+
+    def test_a_bad_base_starts_nothing(self):
+        for base in ("nowhere", "", "HEAD:a.txt"):
+            self.assertNotEqual(self.cli("run", "x", f"--base={base}", code=None).returncode, 0)
+        self.assertEqual(self.git("worktree", "list").count("\n"), 1)
+
+
+class WorktreeDiscard(WorktreeCase):
+    def discarded(self):
+        self.json("discard", pid := self.change("write('f', 'kiwi')"))
+        return pid
+
+    def exists(self, *pids):
+        return [self.json("result", pid)["worktree"]["exists"] for pid in pids]
+
+    def test_the_checkouts_are_freed(self):
+        pids = self.change("write('f', 'x')"), self.change("pass")
+        copies = [self.checkout(pid) for pid in pids]
+        self.assertEqual(self.exists(*pids), [True, True])
+        self.assertEqual(self.json("discard", *pids)["pids"], list(pids))
+        self.assertEqual(self.exists(*pids) + [copy.exists() for copy in copies], [False] * 4)
+        self.assertEqual(self.git("worktree", "list").count("\n"), 1)
+
+    def test_the_work_can_still_be_applied(self):
+        pid = self.discarded()
+        self.git("gc", "-q", "--prune=now")
+        self.assertIn("+kiwi", self.cli("diff", pid).out)
+        self.json("apply", pid)
+        self.assertEqual(self.read("f"), "kiwi")
+
+    def test_the_agents_commits_are_saved(self):
+        self.commit()
+        self.json("discard", pid := self.change("write('f', 'x')", commit()))
+        self.git("gc", "-q", "--prune=now")
+        self.json("apply", pid, "--branch", "fix")
+        self.assertEqual(self.git("log", "--format=%s", "main..fix"), "mine\n")
+
+    def test_a_follow_up_gets_the_work_back(self):
+        pid = self.follow(self.discarded(), "write('g', open('f').read())")
+        self.assertFalse((self.work / "g").exists())
+        self.assertEqual(paths(self.json("apply", pid)), ["f", "g"])
+
+    def test_a_review_gets_the_work_back(self):
+        call = self.call_of(self.finish("", "--review", self.discarded())["pid"])
+        self.assertIn("+kiwi", call["prompt"])
+        self.assertEqual(Path(call["cwd"], "f").read_text(), "kiwi")
+
+    def test_discarding_a_review_saves_what_it_reviewed(self):
+        pid = self.change("write('f', 'x')")
+        self.json("discard", self.finish("", "--review", pid)["pid"])
+        self.assertEqual(self.pending(pid), ["f"])
+
+    def test_cleanup_keeps_a_run_that_has_a_checkout(self):
+        pid = self.change("write('f', 'x')")
+        self.assertIn("worktree", self.json("cleanup", pid)["kept"][0]["reason"])
+        self.assertEqual(self.pending(pid), ["f"])
+
+    def test_saved_work_goes_with_the_chains_last_run(self):
+        first = self.change("write('f', 'x')")
+        self.json("discard", second := self.follow(first, "pass"))
+        self.assertEqual(self.json("cleanup", first)["removed"], 1)
+        self.assertEqual(self.pending(second), ["f"])
+        self.assertEqual(self.json("cleanup", second)["removed"], 1)
+        self.assertEqual(list(self.store.glob("worktrees/[sw]-*")), [])
+
+    def test_files_that_cannot_be_saved_need_force(self):
+        for name, line in ("inner", shell("git init -q inner")), ("git~1", "pass"):
+            pid = self.change(line, f"write('{name}/x', 'x')")
+            self.assertRegex(self.refusal("discard", pid), f"{name}.*force")
+            self.assertTrue((self.checkout(pid) / name / "x").exists())
+            self.json("discard", pid, "--force")
+            self.assertEqual(self.exists(pid), [False])
+
+    def test_a_nested_run_holds_the_worktree(self):
+        pid = self.change(f"nest({script('gate()')!r})")
+        self.assertIn("is using", self.refusal("discard", pid, "--force"))
+
+    def test_leftover_processes_are_stopped(self):
+        for count, command in enumerate(("discard", "kill"), 1):
+            pid = self.change("child(start_new_session=True, stdout=-3, stderr=-3)")
+            server = self.children(count)[-1]
+            self.assertTrue(alive(server))
+            self.json(command, pid)
+            self.assert_gone([server])
+
+    def test_landed_picks_idle_worktrees_with_nothing_left(self):
+        applied, waiting = self.change("write('f', 'x')"), self.change("write('g', 'x')")
+        empty, busy = self.change("pass"), self.start(script("gate()"), "--worktree")
+        self.json("apply", applied)
+        self.assertEqual(set(self.json("discard", "--landed")["pids"]), {applied, empty})
+        self.assertEqual(self.exists(applied, empty, waiting, busy), [False, False, True, True])
+
+    def test_landed_leaves_other_repositories_alone(self):
+        pid = self.change("pass")
+        self.git("init", "-q", other := self.home / "other")
+        self.assertEqual(self.json("discard", "--landed", cwd=other)["pids"], [])
+        self.assertEqual(self.exists(pid), [True])
+
+
+class WorktreeDiffs(WorktreeCase):
+    LOCK = "write('a.lock', ''.join(f'package {n}\\n' for n in range(60_000)))"
+
+    def test_changes_count_lines(self):
+        pid = self.change(edit("a.txt", "3", "a\nb"), r"write('blob', b'\0')")
+        changes = [
+            {"path": "a.txt", "status": "modified", "added": 2, "removed": 1},
+            {"path": "blob", "status": "added", "binary": True},
+        ]
+        self.assertEqual(self.json("result", pid)["changes"], changes)
+        reply = self.json("diff", pid, "--stat", "--json")
+        self.assertEqual((reply["changes"], reply.get("diff")), (changes, None))
+        self.assertRegex(self.cli("diff", pid, "--stat").out, r"\A[^@]*a\.txt[^@]*\Z")
+
+    def test_paths_narrow_a_diff(self):
+        pid = self.change("for f in ('f', 'g', 'sub/h'): write(f, f + ' text')")
+        self.assertEqual(self.pending(pid, "f", "sub"), ["f", "sub/h"])
+        self.assertNotIn("g text", self.cli("diff", pid, "f").out)
+
+    def test_a_cut_diff_names_the_rest(self):
+        pid = self.change("for n in range(900): write(f'dir/file-{n}', f'{n}\\n' * 50)")
+        client = self.server()
+        reply = client.tool("worktree", pid=pid, action="diff")
+        self.assertIn("file-899", Path(reply["truncated"]["diff"]).read_text())
+        self.assertIn("changes", client.tool("get_result", pid=pid)["truncated"])
+
+    def test_a_lock_file_cannot_hide_a_change_in_a_reply(self):
+        pid = self.change(self.LOCK, "write('z.py', 'kiwi')")
+        self.assertIn("+kiwi", self.server().tool("worktree", pid=pid, action="diff")["diff"])
+
+    def test_a_lock_file_cannot_hide_a_change_in_a_review(self):
+        for words in (["--worktree"], []):
+            pid = self.change(self.LOCK, "write('z.py', 'kiwi')", words=words)
+            review = self.finish("", "--review", pid)
+            self.assertTrue("+kiwi" in self.call_of(review["pid"])["prompt"], words)
+
+    def test_a_review_is_not_sent_older_untracked_files(self):
+        self.write("creds.txt", "hunter2")
+        os.utime(self.work / "creds.txt", (1e9, 1e9))
+        pid = self.follow(self.change("write('f', 'kiwi')", words=()), "pass")
+        prompt = self.call_of(self.finish("", "--review", pid)["pid"])["prompt"]
+        self.assertEqual(("+kiwi" in prompt, "hunter2" in prompt), (True, False))
+
+
+class WorktreeRepositories(WorktreeCase):
+    def test_the_repository_gains_no_ref_or_object(self):
+        def holdings():
+            return self.git("for-each-ref"), sorted((self.work / ".git" / "objects").rglob("*"))
+
+        before, pid = holdings(), self.change("write('f', 'x')", edit("a.txt", "1", "one"))
+        self.finish("", "--review", self.change("write('g', 'y')", words=()))
+        for command in ("diff", "apply", "undo", "discard"):
+            self.cli(command, pid)
+            self.assertEqual(holdings(), before, command)
+
+    def test_work_outlives_a_rewritten_history(self):
+        self.json("discard", pid := self.change(edit("a.txt", "1", "one"), edit("gone", "x", "y")))
+        self.git("rm", "-qf", "staged", "old name")
+        self.git("commit", "-qa", "--amend", "-m", "rewritten")
+        self.git("reflog", "expire", "--expire=now", "--all")
+        self.git("gc", "-q", "--prune=now")
+        self.json("apply", pid)
+        self.assertEqual((self.read("a.txt"), self.read("gone")), (DIRTY.replace("1", "one"), "y"))
+
+    def test_included_files_are_copied_in(self):
+        self.write(".worktreeinclude", "*.log\n!other.log\n")
+        for name in ("other.log", "deep.log/er/file"):
+            self.write(name, "x")
+        copied = files_in(self.checkout(self.change("pass")))
+        self.assertEqual({n for n in copied if ".log" in n}, {"secret.log", "deep.log/er/file"})
+
+    def test_included_files_are_never_applied(self):
+        self.write(".worktreeinclude", "secret.log\n")
+        lines = "write('secret.log', 'theirs'); write('f', 'x')", shell("git add -f secret.log")
+        pid = self.change(*lines, commit())
+        self.assertEqual(self.pending(pid), ["f"])
+        self.json("apply", pid, "--force")
+        self.assertEqual(self.read("secret.log"), "mine")
+
+    def test_ignored_hooks_run_for_the_agent(self):
+        self.write(".hooks/_/.gitignore", "*\n")
+        self.write(".hooks/_/pre-commit", '#!/bin/sh\npwd -P >>"$HOME/hooked"\n')
+        (self.work / ".hooks/_/pre-commit").chmod(0o755)
+        self.git("config", "core.hooksPath", ".hooks/_")
+        pid = self.change("write('f', 'x')", commit())
+        self.assertEqual((self.home / "hooked").read_text(), f"{self.checkout(pid)}\n")
+        self.assertEqual(self.pending(pid), ["f"])
+
+    def test_empty_submodules_are_named(self):
+        self.git("clone", "-q", ".", "vendor")
+        self.git("submodule", "-q", "add", "./", "vendor")
+        self.commit()
+        result = self.json("result", self.change("pass"))
+        self.assertEqual(result["worktree"]["empty_submodules"], ["vendor"])
+        self.assertEqual(result["changes"], [])
+
+    def test_a_sparse_checkout_takes_files_outside_its_cone(self):
+        self.git("sparse-checkout", "set", "--cone", "other")
+        self.assertEqual(paths(self.json("apply", self.change("write('out/f', 'x')"))), ["out/f"])
+        self.assertEqual(self.read("out/f"), "x")
+
+    def test_a_sparse_checkout_keeps_its_untracked_files(self):
+        self.git("sparse-checkout", "set", "--cone", "other")
+        self.write("notes/todo.md", "mine")
+        before = self.state()
+        self.assertEqual(self.json("apply", self.change("pass"))["changes"], [])
+        self.assertEqual(self.state(), before)
+
+    def test_a_merge_in_progress(self):
+        self.commit()
+        for branch, start in ("left", "main"), ("right", "main"):
+            self.git("checkout", "-qb", branch, start)
+            self.git("mv", "old name", branch)
+            self.commit()
+        self.assertRaises(subprocess.CalledProcessError, self.git, "merge", "-q", "left")
+        before = self.repository_state()
+        self.assertEqual(paths(self.json("apply", self.change("write('f', 'x')"))), ["f"])
+        self.assertEqual(self.repository_state(), before)
+
+    @posix
+    def test_someone_elses_repository_is_refused_with_the_remedy(self):
+        if ai_cli.is_root():
+            os.chown(self.work, 12345, 12345)
+        options = {"cwd": self.work, "env": self.env, "capture_output": True}
+        if subprocess.run(["git", "status"], **options).returncode == 0:
+            self.skipTest("needs root, and a git that checks owners")
+        self.assertIn("safe.directory", self.refusal("run", "x", "--worktree"))
+
+    def test_a_repository_without_commits(self):
+        self.git("init", "-q", fresh := self.home / "fresh")
+        (fresh / "a").write_text("a")
+        pid = self.change("write('b', open('a').read())", words=("--worktree", "--cwd", fresh))
+        self.json("apply", pid)
+        self.assertEqual((fresh / "b").read_text(), "a")
+
+    def test_folders_that_git_does_not_track_are_refused(self):
+        (self.work / "out.log").mkdir()
+        for folder, words in (self.home, "not in a git repository"), ("out.log", "ignores"):
+            self.assertIn(words, self.refusal("run", "x", "--worktree", "--cwd", folder))
+
+
+class WorktreeChains(WorktreeCase):
+    def test_a_prompt_that_names_the_checkout_gets_a_note(self):
+        prompt = f"Fix {self.work}/a.txt"
+        result = self.finish(prompt, "--worktree")
+        told = self.call_of(result["pid"])["prompt"]
+        self.assertTrue(told.startswith(prompt), told)
+        self.assertIn(result["worktree"]["path"], told)
+
+    def test_other_prompts_get_no_note(self):
+        self.assertEqual(self.call_of(self.start("Fix it", "--worktree"))["prompt"], "Fix it")
+
+    def test_a_follow_up_never_leaves_its_worktree(self):
+        first, before = self.change("pass"), self.state()
+        filled = {"worktree": False, "workFolder": str(self.work), "wait": True}
+        self.server().tool("run", prompt=script("write('f', 'x')"), follow_up=first, **filled)
+        self.assertEqual((self.state(), self.pending(first)), (before, ["f"]))
+
+    def test_a_follow_up_in_another_repository_is_refused(self):
+        self.git("init", "-q", other := self.home / "other")
+        self.refusal("run", "x", "--follow-up", self.change("pass"), "--cwd", other)
+
+    def test_a_session_stays_in_its_worktree_unless_asked(self):
+        first = self.finish("x", "--worktree")
         second = self.finish("x", "--session-id", first["session_id"])
         self.assertEqual(second["worktree"], first["worktree"])
         third = self.finish("x", "--session-id", first["session_id"], "--worktree")
         self.assertNotEqual(third["worktree"], first["worktree"])
 
-    def test_one_writer_at_a_time_and_no_apply_or_discard_meanwhile(self):
+    def test_a_writer_holds_the_worktree(self):
         first = self.change("write('f', 'x')")
         writer = self.start(script("gate()"), "--follow-up", first)
         for words in (["run", "x", "--follow-up", first], ["apply", first], ["discard", first]):
             self.assertIn(f"Run {writer} is", self.refusal(*words))
         self.assertEqual(self.finish("", "--review", first)["status"], "completed")
 
-    def test_only_discard_deletes_a_worktree(self):
-        pid = self.change("write('f', 'x')")
-        self.assertIn("worktree", self.json("cleanup", pid)["kept"][0]["reason"])
+
+class WorktreeInterfaces(WorktreeCase):
+    WORK = script("write('f', 'x'); write('g', 'y')")
+
+    def test_mcp(self):
+        client, before = self.server(), files_in(self.work)
+        start = {"prompt": self.WORK, "workFolder": str(self.work), "base": "main", "wait": True}
+        pid = client.tool("run", **start)["pid"]
+
+        def act(action, **arguments):
+            return client.tool("worktree", action=action, pid=pid, **arguments)
+
+        reply = act("diff", paths=["g"], stat=True)
+        self.assertEqual((paths(reply), reply.get("diff")), (["g"], None))
+        self.assertEqual(paths(act("apply")), ["f", "g"])
+        self.assertEqual((act("undo")["status"], files_in(self.work)), ("undone", before))
+        self.assertEqual(act("apply", branch="fix")["branch"], "fix")
+        self.assertEqual(client.tool("worktree", action="discard", pids=[pid])["pids"], [pid])
+
+    def test_an_option_of_another_action_is_refused(self):
+        client, pid, before = self.server(), self.change("write('f', 'x')"), self.state()
+        for action, option, value in ("apply", "paths", ["g"]), ("discard", "branch", "fix"):
+            refusal = client.refusal("worktree", action=action, pid=pid, **{option: value})
+            self.assertIn(option, refusal)
+        self.assertEqual(self.state(), before)
+
+    def test_a_run_without_a_worktree_is_refused(self):
+        pid = self.change("pass", words=())
+        for command in ("diff", "apply", "undo", "discard"):
+            self.assertIn("worktree", self.refusal(command, pid))
+
+    def test_the_library(self):
+        program = (
+            f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); import ai_cli as a\n"
+            f"pid = a.run({self.WORK!r}, base='main', wait=True)['pid']\n"
+            "print(json.dumps([a.diff(pid, paths=['g'], stat=True), a.apply(pid, markers=True),"
+            " a.undo(pid), a.apply(pid, branch='fix'), a.discard([pid], force=True)]))"
+        )
+        argv = [sys.executable, "-Bc", program]
+        diff, *rest = json.loads(subprocess.check_output(argv, env=self.env, cwd=self.work))
+        self.assertEqual(paths(diff), ["g"])
+        self.assertEqual([r["status"] for r in rest], ["applied", "undone", "applied", "discarded"])
+
+
+class WorktreeMigration(WorktreeCase):
+    """Worktrees that the released script made."""
+
+    def setUp(self):
+        super().setUp()
+        if [int(n) for n in re.findall(r"\d+", self.git("version"))[:2]] < [2, 38]:
+            self.skipTest("the released script needs git 2.38")
+        with self.released():
+            first = self.change(edit("a.txt", "1", "one"), "write('f', 'first')")
+            self.json("apply", first)
+            more = "write('f', 'second'); write('gone', 'y'); write('new', 'z')"
+            self.pid = self.follow(first, edit("a.txt", "5", "five"), more)
+        self.assertIn("refs/ai-cli/", self.git("for-each-ref"))
+        texts = {"a.txt": DIRTY.replace("1", "one").replace("5", "five")}
+        texts |= {"f": "second", "gone": "y", "new": "z"}
+        self.after = files_in(self.work) | {name: ("file", text) for name, text in texts.items()}
+
+    def assert_lands(self):
+        self.json("apply", self.pid)
+        self.assertEqual(files_in(self.work), self.after)
+        self.json("discard", self.pid)
+        self.assertNotIn("refs/ai-cli/", self.git("for-each-ref"))
+        self.assertEqual(self.git("worktree", "list").count("\n"), 1)
+
+    def test_only_the_unapplied_half_is_left(self):
+        lines = re.findall(r"(?m)^\+(\w+)", self.cli("diff", self.pid).out)
+        self.assertEqual(sorted(lines), ["five", "second", "y", "z"])
+        self.assert_lands()
+
+    def test_the_work_outlives_its_ref(self):
+        self.json("discard", self.pid)
+        self.assertNotIn("refs/ai-cli/", self.git("for-each-ref"))
         self.git("gc", "-q", "--prune=now")
-        self.assertIn("+x", self.cli("diff", pid).out)
-        self.json("discard", pid)
-        self.assertIn("discarded", self.refusal("apply", pid))
+        self.json("apply", self.pid)
+        self.assertEqual(files_in(self.work), self.after)
+
+    def test_a_follow_up_goes_on_there(self):
+        self.pid = self.follow(self.pid, "write('new', open('new').read() + '!')")
+        self.after["new"] = "file", "z!"
+        self.assert_lands()
+
+    def test_an_apply_that_was_cut_short(self):
+        with self.released():
+            self.assertEqual(self.interrupt("n == 4 and os._exit(9)", "apply", self.pid), 9)
         self.assertEqual(
-            (self.git("worktree", "list").count("\n"), self.git("for-each-ref").count("\n")), (1, 1)
+            [(self.work / name).exists() for name in (".ai-cli-apply", "f")], [True, False]
         )
-        self.assertEqual(self.json("cleanup")["removed"], 1)
+        self.cli("diff", self.pid)
+        self.assert_lands()
 
-    def test_odd_folders(self):
-        (fresh := self.home / "fresh").mkdir()
-        self.assertIn(
-            "not in a git repository", self.refusal("run", "x", "--worktree", "--cwd", fresh)
-        )
-        self.git("init", "-q", cwd=fresh)
-        (fresh / "a").write_text("a")
-        self.json(
-            "apply",
-            self.change("write('b', open('a').read())", words=("--worktree", "--cwd", fresh)),
-        )
-        self.assertEqual((fresh / "b").read_text(), "a")
-        (self.work / "out.log").mkdir()
-        self.assertIn("ignores", self.refusal("run", "x", "--worktree", "--cwd", "out.log"))
 
-    def test_a_large_diff_is_cut_over_mcp_and_names_the_rest(self):
-        pid = self.change("for n in range(900): write(f'dir/file-{n}', f'{n}\\n' * 50)")
-        client = self.server()
-        reply = client.tool("worktree", pid=pid, action="diff")
-        self.assertIn("file-899", Path(reply["truncated"]["diff"]).read_text())
-        self.assertIn("changes", client.tool("get_result", pid=pid)["truncated"])
+class WorktreeProperties(GitCase):
+    """Random work on both sides, against plain git. Each line that anyone writes is unique.
+
+    AI_CLI_TEST_ROUNDS / 100 is the number of seeds, and STRESS_SEED the first one.
+    """
+
+    def line(self, author):
+        return f"{author}-{self.rng.getrandbits(48):012x}"
+
+    def text(self, author):
+        return "".join(self.line(author) + "\n" for _ in range(12))
+
+    def lines(self, folder):
+        return {line for _, text in files_in(folder).values() for line in text.split()}
+
+    def attempt(self, folder, command):
+        options = {"cwd": folder, "env": self.env, "capture_output": True}
+        return subprocess.run(command, shell=True, **options).returncode == 0
+
+    def scribble(self, folder, author, kinds="insert insert rewrite add delete rename mode link"):
+        """Make one random change, and return the lines that it removed."""
+        before, files = self.lines(folder), files_in(folder)
+        regular = sorted(name for name in files if files[name][0] != "link")
+        kind = self.rng.choice(kinds.split()) if regular else "add"
+        new = folder / self.rng.choice(["", "dir"]) / self.line("name")
+        path = new if kind == "add" else folder / self.rng.choice(regular)
+        new.parent.mkdir(exist_ok=True)
+        self.story.append(f"{author}: {kind} {path.relative_to(folder)}")
+        if kind in ("insert", "rewrite"):
+            lines = path.read_text().splitlines()
+            at = self.rng.randrange(len(lines))
+            lines[at : at + (kind == "rewrite")] = [self.line(author)]
+            path.write_text("\n".join(lines) + "\n")
+        elif kind == "add":
+            path.write_text(self.text(author))
+        elif kind == "rename":
+            path.rename(new)
+        elif kind == "mode":
+            path.chmod(path.stat().st_mode ^ 0o111)
+        else:
+            path.unlink()
+            if kind == "link":
+                path.symlink_to(self.line(author))
+        return before - self.lines(folder)
+
+    def work_on_both_sides(self, copy):
+        """Return the lines that the agent removed on purpose, and the git commands that it ran."""
+        save = "git add -A; git commit -qm work"
+        commands = {
+            "commit": save,
+            "pop": "git stash -u | grep Saved && git stash pop",
+            "merge": f"{save}; git merge --no-edit main || git merge --abort",
+            "rebase": f"{save}; git rebase main || git rebase --abort",
+            "stash": "git stash",
+            "reset": "git reset --hard",
+            "clean": "git clean -fd",
+        }
+        removed, ran = set(), set()
+        for _ in range(self.rng.randint(3, 10)):
+            (step,) = self.rng.choices(["agent", "user", "git"], [4, 2, 2])
+            if step == "agent":
+                removed |= self.scribble(copy, "agent")
+            elif step == "user":
+                self.scribble(self.work, "user")
+            else:
+                ran.add(name := self.rng.choice(list(commands)))
+                self.story.append(f"agent: git {name}")
+                if name in ("merge", "rebase"):
+                    self.commit()
+                self.attempt(copy, commands[name])
+                if name == "clean":  # which ends an unstaged rename as a deletion
+                    tracked = self.git("grep", "-h", ".", "HEAD", cwd=copy).split()
+                    removed |= set(tracked) - self.lines(copy)
+        return removed, ran
+
+    def plain_merge(self, first, start, copy):
+        """The files after git's own merge of the two sides, or None if it finds a conflict."""
+        oracle = self.work.with_name(f"{self.work.name}-oracle")
+        self.git("clone", "-qs", ".", oracle)
+
+        def record(folder, *parents):
+            self.git("--work-tree", folder, "add", "-A", cwd=oracle)
+            tree = self.git("write-tree", cwd=oracle).strip()
+            options = [word for parent in parents for word in ("-p", parent)]
+            return self.git("commit-tree", "-m", "side", *options, tree, cwd=oracle).strip()
+
+        base = record(start, first)
+        ours, theirs = (
+            record(side, base, self.git("rev-parse", "HEAD", cwd=side).strip())
+            for side in (self.work, copy)
+        )
+        merge = f"git -c merge.directoryRenames=false merge --no-edit {theirs}"
+        self.assertTrue(self.attempt(oracle, f"git checkout -qf {ours} && git clean -qfd"))
+        return files_in(oracle) if self.attempt(oracle, merge) else None
+
+    def play(self, seed):
+        self.rng, self.work = random.Random(seed), self.home / f"work-{seed}"
+        self.work.mkdir()
+        self.repository({name: self.text("first") for name in ("a", "b", "c", "dir/d", "dir/e")})
+        first = self.git("rev-parse", "HEAD").strip()
+        for _ in range(self.rng.randrange(4)):
+            self.scribble(self.work, "user")
+            if self.rng.random() < 0.3:
+                self.git("add", "-A")
+        start = shutil.copytree(self.work, self.home / f"start-{seed}", symlinks=True)
+        self.story.append("run")
+        pid = self.start(script(f"gate('go-{seed}')"), "--worktree")
+        copy = Path(self.call_of(pid)["cwd"])
+        self.assertEqual(files_in(copy), files_in(self.work))
+        removed, ran = self.work_on_both_sides(copy)
+        self.open_gate(f"go-{seed}")
+        self.wait(pid)
+
+        agents = {line for line in self.lines(copy) if line.startswith("agent")}
+        merged = self.plain_merge(first, start, copy)
+        # Git would take dropped work for a removal, so it judges only where none can be.
+        judged = not ran & {"stash", "reset", "clean"}
+        steps = self.rng.choices(["apply", "undo", "checkout", "discard", "edit"], k=5)
+        undone = None  # what an undo must restore, while nothing else has touched the files
+        for step in [*["apply"] * self.rng.randrange(2), *steps, "apply"]:
+            self.story.append(step)
+            before, had = files_in(self.work), self.lines(self.work)
+            if step in ("checkout", "edit"):
+                if step == "edit":
+                    self.scribble(self.work, "user", "insert add")
+                else:
+                    self.attempt(self.work, "git checkout .")
+                judged, undone = False, None
+                continue
+            done = self.cli(step, pid, code=None)
+            after, have = files_in(self.work), self.lines(self.work)
+            if done.returncode or step == "discard":
+                self.assertEqual(after, before)
+            if step == "undo":
+                self.assertEqual(after, undone or after)
+                self.assertEqual({line for line in had - have if line[:5] != "agent"}, set())
+                undone = None
+            if step == "apply":
+                self.assertEqual(had - have - removed, set())
+                self.assertRegex(done.err, "^$|would conflict")
+                undone = before if after != before else undone
+                if judged and merged and '"kept"' not in done.out:
+                    self.assertEqual((after, done.err), (merged, ""))
+                elif judged and not ran & {"merge", "rebase"} and '"kept"' not in done.out:
+                    self.assertIn("would conflict", done.err)
+            if missing := agents - have:
+                self.assertFalse(step == "apply" and not done.returncode, f"not applied: {missing}")
+                offered = re.findall(r"(?m)^\+(\S+)", self.cli("diff", pid).out)
+                self.assertEqual(missing - set(offered), set())
+
+    def test_no_line_becomes_unreachable(self):
+        first = int(os.environ.get("STRESS_SEED", 1))
+        for seed in range(first, first + int(os.environ.get("AI_CLI_TEST_ROUNDS", 500)) // 100):
+            with self.subTest(STRESS_SEED=seed):
+                self.story = []
+                try:
+                    self.play(seed)
+                except AssertionError as error:
+                    raise AssertionError("\n".join([str(error), *self.story])) from error
 
 
 # === 7. Config ===================================================================================
@@ -1627,7 +2557,7 @@ class Protocol(Case):
             ("wait", {"pids": []}, "pids"),
             ("wait", {"pids": [1.5]}, "1.5"),
             ("peek", {"pids": [*range(1, 40)]}, "32"),
-            ("worktree", {"pid": 1, "action": "merge"}, "diff, apply, discard"),
+            ("worktree", {"pid": 1, "action": "merge"}, "diff, apply, undo, discard"),
         ]:
             with self.subTest(arguments):
                 self.assertIn(expected, client.refusal(tool, **arguments))
@@ -2438,8 +3368,44 @@ class Properties(unittest.TestCase):
                 self.assertRegex(damaged, r"^[0-9:,]+\Z")
 
 
-def main():
-    result = unittest.main(exit=False).result
+def each_test(suite):
+    for item in suite:
+        yield from each_test(item) if isinstance(item, unittest.TestSuite) else [item]
+
+
+def run_alone(test):
+    """Return one test's failures and its reasons to skip, as text."""
+    test.run(result := unittest.TestResult())
+    failures = [f"{case}\n{trace}" for case, trace in result.failures + result.errors]
+    return "\n".join(failures), [reason for _, reason in result.skipped]
+
+
+def run_in_pool(tests, jobs, result):
+    # Processes, since a thread that forks while another writes a stand-in makes it "busy".
+    with ProcessPoolExecutor(jobs) as pool:
+        for test, (failures, skips) in zip(tests, pool.map(run_alone, tests), strict=True):
+            result.startTest(test)
+            if failures:
+                result.addFailure(test, (AssertionError, AssertionError(failures), None))
+            elif skips:
+                result.addSkip(test, skips[0])
+            else:
+                result.addSuccess(test)
+            result.stopTest(test)
+            if result.shouldStop:
+                pool.shutdown(cancel_futures=True)
+                break
+
+
+def main(jobs=1):
+    class Runner(unittest.TextTestRunner):
+        def run(self, suite):
+            tests = list(each_test(suite))
+            if min(jobs, len(tests)) < 2 or unittest.defaultTestLoader.errors:
+                return super().run(suite)
+            return super().run(lambda result: run_in_pool(tests, jobs, result))
+
+    result = unittest.main(exit=False, testRunner=Runner).result
     failed = len({getattr(test, "test_case", test) for test, _ in result.failures + result.errors})
     skipped = len(result.skipped)
     print(f"{result.testsRun - failed - skipped} passed, {failed} failed, {skipped} skipped")
@@ -2447,4 +3413,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    JOBS = 1 if WINDOWS else min(8, (os.cpu_count() or 1) + 1)  # under Wine, a pool has stalled
+    main(int(os.environ.get("AI_CLI_TEST_JOBS") or JOBS))
