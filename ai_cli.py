@@ -2948,8 +2948,10 @@ def surviving(vault: Vault, original: str, edited: str, now: str, was_reset: boo
         return now
     if not edited:
         return original if was_reset else edited
-    if not original or not now or SYMLINK in map(mode_of, (original, edited, now)):
+    if not original or not now:
         return edited
+    if any(links := [mode_of(version) == SYMLINK for version in (original, edited, now)]):
+        return original if links[0] == links[2] != links[1] else edited
     mode = mode_of(original if mode_of(now) == mode_of(original) else edited)
     if blob_of(now) == blob_of(original):
         return f"{mode} {blob_of(original)}"
@@ -3513,6 +3515,7 @@ def close_journal(path: str) -> None:
                 swap.work_out(markers=False)
                 swap.carry_out(scratch, journal.permissions)
                 remove_folder(scratch)
+            flush_paths([worktree.root])
             os.unlink(path)
             flush_paths([os.path.dirname(path)])
     except (Error, OSError) as error:
