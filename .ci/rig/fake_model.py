@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""A scripted model on loopback for the real Claude Code, Codex, Gemini and OpenCode CLIs.
+"""A scripted model on loopback for the real agent CLIs.
 
-It speaks the Anthropic Messages, OpenAI Responses and Gemini generateContent APIs. The newest
-user prompt is the script: its ``[[verb argument]]`` directives (see ../README.md) run in order.
-Each tool call carries its position in the script in its id, so the conversation that a CLI sends
-back says where to go on, and any number of runs can share one server.
+It speaks Anthropic Messages, OpenAI Responses and Chat Completions, and Gemini generateContent. The
+newest user prompt is the script: its ``[[verb argument]]`` directives run in order, as ../README.md
+describes. Each tool call carries its position in the script in its id, so the conversation that a
+CLI sends back says where to go on, and any number of runs can share one server.
 """
 
 from __future__ import annotations
@@ -35,15 +35,22 @@ DIRECTIVE = re.compile(r"\[\[(say|think|shell|mcp|tool|sleep|fail|turns|digest|e
 CALL_ID = re.compile(r"step(\d+)x[0-9a-f]{12}")
 # Text that a CLI sends in the user's role although the user did not write it.
 INJECTED = re.compile(
-    r"\s*(<(system-reminder|environment_context|session_context|turn_aborted)>"
+    r"\s*(<(system-reminder|environment_context|session_context|turn_aborted|user_info)>"
     r"|# AGENTS\.md instructions|\[System: You previously)"
 )
+# Grok and Copilot put the prompt in a frame of their own.
+FRAME = re.compile(
+    r"\A<user_query>\n|\n</user_query>\Z|\A<current_datetime>[^<]*</current_datetime>\n\n"
+)
+# Grok's and Qwen's housekeeping offers only one of these tools, or ends on one of these texts.
+SIDE_TOOLS = (["session_title"], ["respond_in_schema"])
+SIDE_TEXTS = ("<system-reminder>Write an ultra-short dashboard line", "[SUGGESTION MODE:")
 # Gemini sends the files that a prompt names with @ as further texts between these two.
 ATTACHMENT_START = "\n--- Content from referenced files ---"
 ATTACHMENT_END = "\n--- End of content ---"
 
 
-# --- What all three APIs have in common ---------------------------------------------------------
+# --- What all four APIs have in common ----------------------------------------------------------
 
 
 @dataclass
@@ -68,7 +75,7 @@ class Conversation:
                 self.prompts[-1] += text
                 in_attachment = text != ATTACHMENT_END
             elif not INJECTED.match(text):
-                self.prompts.append(text)
+                self.prompts.append(FRAME.sub("", text))
                 self.results.clear()
 
     def add_result(self, call_id: str, text: str) -> None:
@@ -192,6 +199,9 @@ def shell_call(command: str, tools: list[str]) -> Call:
     if "exec_command" in tools:
         return Call("exec_command", {"cmd": command})
     # A CLI that has withheld its shell tool still gets the call, and shows how it refuses.
+    if "list_dir" in tools or "view" in tools:  # Grok, Copilot
+        name = "bash" if "view" in tools else "run_terminal_command"
+        return Call(name, {"command": command, "description": "Scripted command"})
     if "read_file" in tools or "run_shell_command" in tools:
         return Call("run_shell_command", {"command": command})
     return Call("Bash" if {"Bash", "Read"} & set(tools) else "bash", {"command": command})
@@ -286,7 +296,7 @@ class Player:
             return self._attempts[sha256(prompt), step]
 
 
-# --- The three APIs -----------------------------------------------------------------------------
+# --- The four APIs ------------------------------------------------------------------------------
 
 
 class Anthropic:
@@ -444,6 +454,66 @@ class Responses:
         return item, {"content": []}, deltas
 
 
+class Chat:
+    name = "chat"
+
+    def read(self, path: str, body: Json) -> Conversation:
+        effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
+        tools = [tool[tool["type"]]["name"] for tool in body.get("tools") or []]
+        last = "".join(texts_of(body["messages"][-1].get("content")))
+        side = tools in SIDE_TOOLS or last.startswith(SIDE_TEXTS)
+        talk = Conversation(body["model"], effort, [] if side else tools)
+        for message in body["messages"]:
+            if message["role"] == "user":
+                talk.add_user_texts(texts_of(message["content"]))
+            elif message["role"] == "tool":
+                talk.add_result(message["tool_call_id"], "".join(texts_of(message["content"])))
+        return talk
+
+    def error(self, failure: Failure) -> Json:
+        return Responses().error(failure)
+
+    def stream(self, talk: Conversation, actions: list[Action]) -> Iterator[Json]:
+        head = {
+            "id": f"chatcmpl-{uuid.uuid4().hex[:24]}",
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": talk.model,
+        }
+        for action in paced(actions):
+            for delta in self._deltas(action):
+                choice = {"index": 0, "delta": {"role": "assistant", **delta}}
+                yield {**head, "choices": [{**choice, "finish_reason": None}]}
+        reason = "tool_calls" if isinstance(actions[-1], Call) else "stop"
+        usage = {
+            "prompt_tokens": INPUT_TOKENS,
+            "completion_tokens": OUTPUT_TOKENS,
+            "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+        }
+        last = {"index": 0, "delta": {}, "finish_reason": reason}
+        yield {**head, "choices": [last], "usage": usage}
+
+    def whole(self, events: list[Json]) -> Json:
+        deltas = [event["choices"][0]["delta"] for event in events]
+        message: Json = {"role": "assistant", "content": ""}
+        for delta in deltas:
+            message["content"] += delta.get("content", "")
+            if "tool_calls" in delta:
+                message["tool_calls"] = delta["tool_calls"]
+        reason = events[-1]["choices"][0]["finish_reason"]
+        choice = {"index": 0, "message": message, "finish_reason": reason}
+        return {**events[-1], "object": "chat.completion", "choices": [choice]}
+
+    @staticmethod
+    def _deltas(action: Text | Call) -> list[Json]:
+        if isinstance(action, Text):
+            key = "reasoning_content" if action.thought else "content"
+            return [{key: piece} for piece in chunks(action.text)]
+        function = {"name": action.name, "arguments": json.dumps(action.arguments)}
+        call = {"index": 0, "id": action.new_id("call"), "type": "function", "function": function}
+        return [{"tool_calls": [call]}]
+
+
 class Gemini:
     name = "gemini"
     ERRORS = {401: "UNAUTHENTICATED", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED"}
@@ -504,6 +574,7 @@ class Gemini:
 ROUTES: dict[str, Api] = {
     "/messages": Anthropic(),
     "/responses": Responses(),
+    "/chat/completions": Chat(),
     ":generateContent": Gemini(),
     ":streamGenerateContent": Gemini(),
 }
@@ -582,6 +653,8 @@ class Handler(BaseHTTPRequestHandler):
             self._send_json(reply.status, api.error(reply))
         elif body.get("stream") or path.endswith(":streamGenerateContent"):
             self._send_events(api.stream(talk, reply))
+            if isinstance(api, Chat):
+                self.wfile.write(b"data: [DONE]\n\n")
         else:
             self._send_json(200, api.whole(list(api.stream(talk, reply))))
 
