@@ -2,7 +2,7 @@ PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 COMMANDS = ai-cli ai-cli-mcp mcp-cli
 
-.PHONY: test install uninstall lint test-real test-windows test-pythons demo bench stress
+.PHONY: test install uninstall lint test-real test-git test-windows test-pythons demo bench stress
 
 test:
 	$(PYTHON) test_ai_cli.py
@@ -38,5 +38,5 @@ uninstall:
 	for name in $(COMMANDS); do rm -f "$(PREFIX)/bin/$$name"; done
 
 # The rest need more than Python and git. .ci/task installs it, outside the checkout.
-lint test-real test-windows test-pythons demo bench stress:
+lint test-real test-git test-windows test-pythons demo bench stress:
 	@.ci/task $@ $(ARGS)

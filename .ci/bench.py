@@ -294,27 +294,56 @@ def idle_runs():
             server.text("kill_process", pid=pid)
 
 
+def make_repository(count):
+    repository = HOME / f"repository-{count}"
+    for n in range(count):
+        (repository / str(n // 100)).mkdir(parents=True, exist_ok=True)
+        (path := repository / str(n // 100) / f"{n}.txt").write_text(f"line {n}\n" * 50)
+        os.utime(path, (10**9, 10**9))  # git reads again any file that is as new as its index
+    commit = "git -c user.name=a -c user.email=a -c gc.auto=0 commit -qm a"
+    setup = f"git init -q && git add -A && {commit} && git repack -adq"
+    subprocess.run(setup, shell=True, cwd=repository, env=ENV, check=True)
+    os.sync()
+    return repository
+
+
+def worktree_actions(server, pids, label):
+    def act(action, pid):
+        return milliseconds(lambda: server.text("worktree", pid=pid, action=action))
+
+    actions = ("diff", "apply", "undo", "discard")
+    samples = [[act(action, pid) for action in actions] for pid in pids]
+    for action, column in zip(actions, zip(*samples, strict=True), strict=True):
+        row(f"worktree {action}, {label}", statistics.median(column), "ms")
+
+
+def worktrees_of(count, rounds):
+    repository, pids = make_repository(count), []
+
+    def plain():
+        argv = ["git", "worktree", "add", "-q", "--detach", tempfile.mkdtemp(dir=HOME)]
+        subprocess.run(argv, cwd=repository, env=ENV, check=True)
+
+    with agent_server("worktrees") as server:
+
+        def run(task="echo more >>0/0.txt"):
+            result = server.run(task, workFolder=str(repository), worktree=True)
+            assert result["changes"], result
+            return result["pid"]
+
+        ours, git = side_by_side(lambda: pids.append(run()), plain, rounds=rounds)
+        row(f"run in a worktree, {count:,} files / git worktree add", ours, "ms", git, 2)
+        os.sync()  # or the first flush would pay for all those checkouts
+        worktree_actions(server, pids, f"1 of {count:,} files")
+        task = "for file in ?/* 1[0-4]/*; do echo more >>$file; done"
+        pids = [run(task) for _ in range(3)]
+        os.sync()
+        worktree_actions(server, pids, f"1,500 of {count:,} files")
+
+
 def worktrees():
-    for count in (2000, 20_000):
-        repository = HOME / f"repository-{count}"
-        for n in range(count):
-            (repository / str(n // 100)).mkdir(parents=True, exist_ok=True)
-            (repository / str(n // 100) / f"{n}.txt").write_text(f"line {n}\n" * 50)
-        setup = (
-            "git init -q; git add -A; git -c user.name=a -c user.email=a -c gc.auto=0 commit -qm a"
-        )
-        subprocess.run(setup, shell=True, cwd=repository, env=ENV, check=True)
-        with agent_server("worktrees") as server:
-            began = time.perf_counter()
-            pid = server.run("echo more >>0/0.txt", workFolder=str(repository), worktree=True)[
-                "pid"
-            ]
-            row(f"run in a worktree, {count:,} files", (time.perf_counter() - began) * 1000, "ms")
-            for action in ("diff", "apply", "discard"):
-                spent = milliseconds(
-                    lambda a=action, p=pid: server.text("worktree", pid=p, action=a)
-                )
-                row(f"worktree {action}, {count:,} files", spent, "ms")
+    worktrees_of(2000, rounds=11)
+    worktrees_of(20_000, rounds=5)
 
 
 def main():

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -23,11 +24,13 @@ sys.argv = [word for word in sys.argv if word != "--short"]
 os.environ["AI_CLI_TEST_ROUNDS"] = "1000" if SHORT else "20000"
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from test_ai_cli import (  # noqa: E402
+    LINES,
     TOKEN,
     Case,
     Mock,
     MockHandler,
     Properties,  # noqa: F401 (run here with more rounds)
+    WorktreeProperties,  # noqa: F401
     eventually,
     main,
     script,
@@ -278,6 +281,265 @@ class Faults(Stress):
         )
         last = client.tool("get_result", pid=result["pid"], offset=10**8 - 3)
         self.assert_answer(last, "xxx")
+
+
+class Applying(Stress):
+    """A finished run with every kind of change, some of it to files that the user has edited."""
+
+    count = 5
+
+    def setUp(self):
+        super().setUp()
+        self.edited = [f"{n % 7}/{n}.txt" for n in range(self.count)]
+        others = ["gone/file", "old-name", "run.sh", "becomes-folder", "becomes-file/inner"]
+        self.repository({name: f"{name}\n{LINES}" for name in self.edited + others})
+        for name in self.edited[::10]:
+            (self.work / name).write_text(f"{name}\n{LINES}before the run\n")
+        (self.work / "untracked").write_text("mine")
+        work = script(
+            f"for name in {self.edited}: write(name, open(name).read().replace('3\\n4', 'work'))",
+            "os.system('rm -r gone becomes-*; mv old-name new-name; chmod +x run.sh')",
+            "write('becomes-folder/inner', 'x'); write('becomes-file', 'x')",
+            "write('new/deep/file', 'x'); os.symlink('run.sh', 'link')",
+        )
+        self.pid = self.finish(work, "--worktree")["pid"]
+        for name in self.edited[1::30]:
+            (self.work / name).write_text(f"{name}\n{LINES}after the run\n")
+
+    def tree(self):
+        """Everything in the user's checkout but .git. A folder is None."""
+        found = {}
+        for folder, folders, files in os.walk(self.work):
+            folders[:] = set(folders) - {".git"}
+            for path in (os.path.join(folder, name) for name in folders + files):
+                name = path[len(str(self.work)) + 1 :]
+                if os.path.islink(path):
+                    found[name] = os.readlink(path)
+                elif os.path.isdir(path):
+                    found[name] = None
+                else:
+                    found[name] = Path(path).read_bytes(), os.stat(path).st_mode
+        return found
+
+
+class ApplySignals(Applying):
+    count = 300
+    SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
+
+    def launch(self, over_mcp):
+        """Begin an apply. Return its process, and ways to see its end and its output."""
+
+        def as_at_a_terminal():
+            os.setsid()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            for number in self.SIGNALS[:-1]:
+                signal.signal(number, signal.SIG_DFL)
+
+        if over_mcp:
+            client = self.server(preexec_fn=as_at_a_terminal)
+            number = client.begin("worktree", action="apply", pid=self.pid)
+
+            def output():
+                self.assertNotIn("Traceback", client.close())
+                return str(client.answers.get(number))
+
+            return client.process, lambda: number in client.answers, output
+        with open(path := self.home / "output", "w") as file:
+            options = {"stdout": file, "stderr": file, "env": self.env, "cwd": self.work}
+            process = subprocess.Popen(
+                self.argv("apply", self.pid), preexec_fn=as_at_a_terminal, **options
+            )
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return process, lambda: os.waitid(os.P_PID, process.pid, flags), path.read_text
+
+    def moment(self, duration, swapped):
+        """A condition, and a pause after it. The clock alone would seldom hit the swap."""
+        name, pause = self.rng.choice(self.edited), self.rng.random() * duration
+        return self.rng.choice(
+            [
+                (lambda: True, pause),
+                (lambda: any(self.store.glob("worktrees/*.journal")), 0),
+                *[(lambda: swapped(name), 0)] * 3,
+                (lambda: swapped(name), pause / 8),
+            ]
+        )
+
+    def assert_files_are_whole(self, tree):
+        for name, old in self.before.items():
+            if old and (new := self.after.get(name)):
+                self.assertIn(tree.get(name), (old, new), name)
+
+    def strike(self, number, over_mcp, duration):
+        """Signal one apply. Return where the signal found it, and how it ended."""
+        inodes = {name: (self.work / name).stat().st_ino for name in self.edited}
+
+        def swapped(name):
+            return os.stat(f"{self.work}/{name}").st_ino != inodes[name]
+
+        reached, pause = self.moment(duration, swapped)
+        send = self.rng.choice([os.kill, os.killpg])
+        process, ended, output = self.launch(over_mcp)
+        try:
+            deadline = time.monotonic() + 60
+            while not reached() and not ended():
+                self.assertLess(time.monotonic(), deadline)
+                time.sleep(0.0001)
+            time.sleep(pause)
+            begun = swapped(min(self.edited))
+            send(process.pid, number)
+            found = "after" if swapped(max(self.edited)) else "inside" if begun else "before"
+            process.wait(60)
+        finally:
+            process.kill()
+        printed, tree = output(), self.tree()
+        self.assert_files_are_whole(tree)
+        self.assertNotIn("Traceback", printed)
+        pending = self.json("diff", self.pid, "--stat", "--json")["changes"]
+        if number == signal.SIGKILL:
+            tree = self.tree()
+        applied = '"applied"' in printed or not pending
+        expected = (self.after, []) if applied else (self.before, self.changes)
+        wrong = {name for name, _ in tree.items() ^ expected[0].items()}
+        story = f"{number.name} by {send.__name__}, {over_mcp=}, {found=}, {applied=}"
+        self.assertEqual((sorted(wrong)[:5], pending == expected[1]), ([], True), story)
+        return found, applied
+
+    def test_any_signal_leaves_the_state_before_or_the_state_after(self):
+        self.before, tally = self.tree(), collections.Counter()
+        self.changes = self.json("diff", self.pid, "--stat", "--json")["changes"]
+        began = time.monotonic()
+        self.json("apply", self.pid)
+        duration, self.after, applied = time.monotonic() - began, self.tree(), True
+        for n in range(rounds := scaled(300)):
+            if applied:
+                self.json("undo", self.pid)
+                self.assertEqual(self.tree(), self.before)
+            number = self.SIGNALS[n % 5]
+            found, applied = self.strike(number, n % 3 == 2, duration)
+            tally.update([(number, found), (number, applied), found])
+        for number in self.SIGNALS:
+            before, inside, after, old, new = (
+                tally[number, key] for key in ("before", "inside", "after", False, True)
+            )
+            print(
+                f"{number.name}: {before} before the swap, {inside} inside, {after} after; "
+                f"{old} ended as before, {new} as after"
+            )
+        self.assertGreaterEqual(tally["inside"], rounds / 10)
+
+
+Step = collections.namedtuple("Step", "call paths data unflushed")
+
+
+class FlushOrder(Applying):
+    """What a power cut would find, worked out from the system calls."""
+
+    OBJECTS = r"state/worktrees/s-\w+/objects/\w\w(/[0-9a-f]+)?"
+    CALLS = (
+        "/^(openat|p?write.*|sendfile|copy_file_range|f(data)?sync|sync.*"
+        "|(rename|(un|sym)?link|mkdir|rmdir)(at2?)?)$"
+    )
+
+    def calls(self, *words):
+        """Run a command. Yield each call, the paths that it names, and those that it has open."""
+        log, cwds = self.home / "trace", {}
+        self.prefix = ["strace", "-fyzqq", "-s0", "-o", log, "-e", self.CALLS]
+        self.json(*words)
+        self.prefix, lines = [], re.findall(r"(?m)^(\d+) +(\w+?)(?:at2?)?\((.*)", log.read_text())
+        for pid, call, rest in lines:
+            cwds.update((pid, cwd) for cwd in re.findall("AT_FDCWD<(.*?)>", rest))
+            named = re.findall(r'(?:<([^>]*)>, )?"([^"]+)"', rest)[call == "symlink" :]
+            if call == "write" and rest.startswith("1<") and pid == lines[0][0]:
+                call = "print"
+            elif call == "open" and "O_CREAT" in rest:
+                call = "create"
+            paths = [Path(base or cwds.get(pid, ""), name) for base, name in named]
+            yield call, paths, [Path(name) for name in re.findall(r"\d<(.*?)>", rest)]
+
+    def trace(self, *words):
+        """Each call with its paths, and the paths whose data or name was unflushed before it."""
+        steps, data, names, batch = [], set(), set(), set()
+        for call, paths, opened in self.calls(*words):
+            steps.append(Step(call, paths, frozenset(data), frozenset(data | names)))
+            if call in ("sync", "syncfs"):
+                data, names = set(), set()
+            elif call in ("fsync", "fdatasync"):
+                data, batch = data - {opened[0], *batch}, set()
+                names = {path for path in names if path.parent != opened[0]}
+            elif call == "sync_file_range":  # git writes out many objects, and then flushes once
+                batch.add(opened[0])
+            elif call in ("rename", "link"):
+                old, new = paths
+                data.discard(new)
+                for group in (data, names, batch):
+                    group |= {new / p.relative_to(old) for p in group if p.is_relative_to(old)}
+                names.update(paths[call == "link" :])
+            elif call in ("create", "mkdir", "symlink", "unlink", "rmdir"):
+                names.add(paths[0])
+            elif call != "open":
+                data.add(opened[call == "copy_file_range"])
+        return steps
+
+    def is_users(self, path):
+        return path.is_relative_to(self.work) and not re.search(r"/\.(git|ai-cli-apply)", str(path))
+
+    def changes_to_users_files(self, steps):
+        return [
+            step for step in steps if step.call != "open" and any(map(self.is_users, step.paths))
+        ]
+
+    def success_of(self, *words):
+        return next(step for step in self.trace(*words) if step.call == "print")
+
+    def assert_flushed(self, step, pattern):
+        """Of the paths in the test's home that match, leaving aside those in deleted folders."""
+        matching = [p for p in step.unflushed if re.fullmatch(f"{self.home}/{pattern}", str(p))]
+        self.assertEqual(sorted(str(path) for path in matching if path.parent.is_dir()), [])
+
+    def test_new_files_are_flushed_before_the_first_change(self):
+        changes = self.changes_to_users_files(self.trace("apply", self.pid))
+        moves = [step for step in changes if step.call == "rename" and self.is_users(step.paths[1])]
+        self.assertGreater(len(moves), self.count)
+        self.assertEqual([m.paths for m in moves if m.paths[0] in m.data | changes[0].data], [])
+
+    def test_the_journal_and_its_objects_are_flushed_before_the_first_change(self):
+        steps = self.trace("apply", self.pid)
+        first = self.changes_to_users_files(steps)[0]
+        self.assertIn(
+            ".journal",
+            [p.suffix for s in steps[: steps.index(first)] if s.call == "rename" for p in s.paths],
+        )
+        self.assert_flushed(first, rf"(.*\.journal|{self.OBJECTS})")
+
+    def test_a_file_is_replaced_in_one_step(self):
+        changes = self.changes_to_users_files(self.trace("apply", self.pid))
+        for path in (self.work / name for name in self.edited):
+            touching = [(step.call, step.paths[-1]) for step in changes if path in step.paths]
+            self.assertEqual(touching, [("rename", path)])
+
+    def test_the_users_files_are_flushed_before_the_state_says_so(self):
+        steps = self.trace("apply", self.pid)
+        *_, saving = (s for s in steps if s.call == "rename" and s.paths[1].name == "state.json")
+        self.assert_flushed(saving, r"work/[^.].*")
+
+    def test_the_users_files_and_folders_are_flushed_before_success(self):
+        for action in ("apply", "undo"):
+            self.assert_flushed(self.success_of(action, self.pid), r"work/(?!\.git/).*")
+
+    def test_the_state_is_flushed_before_success(self):
+        for action in ("apply", "undo"):
+            self.assert_flushed(self.success_of(action, self.pid), r".*(/state\.json|\.journal)")
+
+    def test_saved_work_is_flushed_before_discard_deletes(self):
+        checkout = Path(self.json("result", self.pid)["worktree"]["path"])
+        (checkout / "late").write_text("written after the run")
+        steps = self.trace("discard", self.pid)
+        removing = [step for step in steps if step.call in ("rename", "unlink", "rmdir")]
+        first = next(step for step in removing if step.paths[0].is_relative_to(checkout))
+        self.assertIn(
+            "work.json", [step.paths[-1].name for step in removing[: removing.index(first)]]
+        )
+        self.assert_flushed(first, rf"(.*/work\.json|{self.OBJECTS})")
 
 
 class ProxyFaults(Stress):

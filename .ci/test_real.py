@@ -336,6 +336,14 @@ class Delegation(Real):
             ["three", "4", "five", "6", "seven", "8", "9", "dirty", "more"],
         )
 
+    def test_claude_is_told_of_its_own_copy_when_the_prompt_names_the_checkout(self):
+        self.repository({"a.txt": LINES})
+        prompt = f"[[echo]] Fix {self.work / 'a.txt'}."
+        result = self.finish(prompt, "--worktree")
+        before, _, note = result["agentOutput"]["message"].partition(prompt)
+        self.assertEqual(before, "")
+        self.assertIn(result["worktree"]["path"], note)
+
     def test_two_vendors_continue_what_opus_read(self):
         opus = self.finish("The word is kiwi.", "-m", "opus")
         pids = [
