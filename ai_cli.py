@@ -2564,6 +2564,9 @@ class Git:
         """The commit that a name stands for, or nothing if there is none."""
         return self.answer("rev-parse", "-q", "--verify", "--end-of-options", f"{name}^{{commit}}")
 
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return self.attempt("merge-base", "--is-ancestor", older, newer)[0] == 0
+
     def paths_between(self, old: str, new: str) -> list[str]:
         """The paths in which two commits differ. Either may be none, as before the first commit."""
         if old == new:
@@ -2786,6 +2789,12 @@ class Checkout(Git):
                 files.update(self.vault.take(folder, written))
         return files
 
+    def now_ignored(self, paths: Sequence[str]) -> list[str]:
+        """Those of these files that are not in the index, and that git would not add."""
+        seen = {entry[3:] for entry in self.status if entry[:2] != "D "}
+        unseen = set(paths) - seen
+        return sorted(unseen.difference(self.fields("ls-files"))) if unseen else []
+
     def ignored_links(self, links: Sequence[str]) -> set[str]:
         """Those at an ignored path, although a pattern such as `node_modules/` matches no link."""
         if not links:
@@ -2861,10 +2870,8 @@ def merge_file(vault: Vault, base: str, ours: str, theirs: str, *flags: str) -> 
     if blob_of(ours) == blob_of(base):
         return f"{mode} {blob_of(theirs)}", True
     texts = [vault.read(version) for version in (ours, base, theirs)]
-    if {line_ending(texts[0]), line_ending(texts[1])} == {
-        b"\n",
-        b"\r\n",
-    }:  # ours is the one to keep
+    # The user's file may have other line endings than a checkout, and keeps them.
+    if {line_ending(texts[0]), line_ending(texts[1])} == {b"\n", b"\r\n"}:
         texts = [with_ending(text, line_ending(texts[0])) for text in texts]
     with vault.scratch() as (folder, index):
         names = ("yours", "before", "agent")  # as the markers show them
@@ -2921,6 +2928,10 @@ def likeness(one: list[bytes], other: list[bytes]) -> float:
     return difflib.SequenceMatcher(None, a, b, autojunk=False).ratio()
 
 
+def mostly_in(lines: set[bytes], others: Iterable[bytes]) -> bool:
+    return len(lines.intersection(others)) * 2 > len(lines)
+
+
 def went_back(lines: list[bytes], undoing: Hunk, made: list[Hunk], was_reset: bool) -> bool:
     """Whether the changes `made` to `lines` take one edit back, as `undoing` would."""
     near = [hunk for hunk in made if hunk.start <= undoing.end and undoing.start <= hunk.end]
@@ -2932,24 +2943,29 @@ def went_back(lines: list[bytes], undoing: Hunk, made: list[Hunk], was_reset: bo
     if now in (edited, undone):
         return bool(near) and now == undone
     put_in = set(filter(bytes.strip, edited)) - set(undone)
-    if len(put_in.intersection(now)) * 2 > len(put_in):
+    if mostly_in(put_in, now):
         return False
+    if was_reset and put_in:
+        return True
     if undoing.lines:
         return bool(set(filter(bytes.strip, undone)).difference(edited).intersection(now))
     # The edit only added lines, so no old line can show that it was taken back.
-    touched = any(hunk.start < undoing.end and undoing.start < hunk.end for hunk in near)
-    closer = likeness(now, undone) > max(likeness(now, edited), 0.6)
-    return touched and (was_reset or not now or closer)
+    return bool(put_in) and (not now or likeness(now, undone) > max(likeness(now, edited), 0.6))
 
 
 def surviving(vault: Vault, original: str, edited: str, now: str, was_reset: bool = False) -> str:
-    """`edited`, less those of its edits to `original` that a later version has taken back."""
+    """`edited`, less those of its edits to `original` that a later version has taken back.
+
+    A line that is gone may have been rewritten, or thrown away unseen. If there `was_reset` we
+    take it for the second, since that mistake costs a conflict and the other costs the line.
+    """
     if now in (original, edited):
         return now
-    if not edited:
+    if not edited or not now:
         return original if was_reset else edited
-    if not original or not now:
-        return edited
+    if not original:
+        own = set(filter(bytes.strip, lines_of(vault, edited))) if was_reset else set()
+        return original if own and not mostly_in(own, lines_of(vault, now)) else edited
     if any(links := [mode_of(version) == SYMLINK for version in (original, edited, now)]):
         return original if links[0] == links[2] != links[1] else edited
     mode = mode_of(original if mode_of(now) == mode_of(original) else edited)
@@ -2957,7 +2973,11 @@ def surviving(vault: Vault, original: str, edited: str, now: str, was_reset: boo
         return f"{mode} {blob_of(original)}"
     edits, made = hunks(vault, edited, original), hunks(vault, edited, now)
     lines = lines_of(vault, edited) if edits else []
-    dropped = [hunk for hunk in edits if went_back(lines, hunk, made, was_reset)]
+    dropped = [hunk for hunk in edits if went_back(lines, hunk, made, False)]
+    if was_reset and all(went_back(lines, hunk, made, True) for hunk in edits):  # it spares none
+        if not edits and not made and blob_of(now) != blob_of(edited):  # a binary file
+            return f"{mode} {blob_of(original)}"
+        dropped = edits
     if dropped and dropped != edits:
         return vault.put(mode, b"".join(patched(lines, dropped, 0, len(lines))))
     return f"{mode} {blob_of(original if dropped else edited)}"
@@ -3035,8 +3055,11 @@ class Merge:
             }
             if not blocked:
                 return
-            self.conflicts = sorted({*self.conflicts, *blocked})
-            self.landings = [one for one in self.landings if one.target not in blocked]
+            self.refuse(blocked)
+
+    def refuse(self, paths: set[str]) -> None:
+        self.conflicts = sorted({*self.conflicts, *paths})
+        self.landings = [one for one in self.landings if paths.isdisjoint(one.writes)]
 
 
 # === 10. Writing the user's files ================================================================
@@ -3086,6 +3109,9 @@ class Swap:
             merge.unions = {path for path, driver in drivers if driver == "union"}
         merge.work_out(markers)
         merge.avoid(self.in_the_way)
+        for path, version in merge.writes.items():
+            if not version and not self.stamps[path]:  # outside a sparse checkout, so only git can
+                merge.refuse({path})
 
     def in_the_way(self, path: str) -> list[str]:
         return [*filter(self.checkout.holds, folders_above(path)), *self.checkout.files_in(path)]
@@ -3166,21 +3192,25 @@ class Work(Record):
     files: Files = {}  # the agent's
     permissions: dict[str, int] = {}  # of the files that it added
     excluded: list[str] = []  # links at ignored paths, which are not its work
+    untracked: list[str] = []  # committed files that it has had git forget and ignore
     left_out: list[str] = []  # what cannot be saved
+    branch = ""  # the one that it was on when it was discarded
 
 
 class Applied(Record):
-    """One apply. Five fields go by the agent's paths, and the next three by the user's."""
+    """One apply."""
 
+    # By the agent's paths, to tell what is still pending:
     start: Files = {}  # as in the work at that time
     before: Files = {}  # the change that was applied is from here...
     after: Files = {}  # ...to here
     reached: Files = {}  # `after` with the dropped work that was kept: where the next apply begins
-    places: dict[str, str] = {}  # the user's path, for a file that the user had renamed
+    places: dict[str, str] = {}  # the user's path for each, which differs if the user renamed it
+    reset_at = 0  # as in the work
+    # By the user's paths, for undo:
     was: Files = {}
     wrote: Files = {}
     permissions: dict[str, int] = {}  # of the files in `was`
-    reset_at = 0  # as in the work
 
 
 class WorktreeState(Record):
@@ -3189,7 +3219,7 @@ class WorktreeState(Record):
     git_dir = ""  # noted at once, since an agent could point .git at settings that run a command
     committed: Files = {}  # the files that the user had changed, as in `head`...
     start: Files = {}  # ...and as the user had them
-    included: list[str] = []  # ignored files that were copied in
+    included: list[str] = []  # ignored files, and names that git forbids, that were copied in
     watched: list[str] = []  # the work of an earlier checkout, of which the index knows nothing
     reset_at = 0  # in an earlier checkout
     applies: list[Json] = []  # each is an Applied; oldest first
@@ -3300,21 +3330,25 @@ def measure(worktree: Worktree) -> Work:
         return Work(worktree.stored("work.json"))
     state, checkout, work = worktree.state, worktree.agents_files(), Work()
     work.tip = checkout.commit()
-    work.fork = fork_point(worktree, work.tip)
+    work.fork = fork_point(worktree, checkout, work.tip)
     paths = checkout.changed_since(work.fork, work.tip) | {*state.start, *state.watched}
     paths = paths.union(*(applied.after for applied in worktree.applies)) - set(state.included)
     files = checkout.on_disk(paths)
     work.committed = checkout.as_committed(work.fork, paths)
-    work.start = work.committed | {
-        path: carried_over(worktree.vault, state.committed[path], version, work.committed[path])
-        for path, version in state.start.items()
-    }
+    first = first_commits_files(worktree, checkout, work)
+    work.start = {path: first.get(path, version) for path, version in work.committed.items()}
+    for path, version in state.start.items():
+        work.start[path] = carried_over(
+            worktree.vault, state.committed[path], version, work.start[path]
+        )
     links = [p for p in differing(work.start, files) if mode_of(files[p]) == SYMLINK]
     work.excluded = sorted(checkout.ignored_links([p for p in links if not work.start[p]]))
     work.files = files | dict.fromkeys(work.excluded, "")
     restore_line_endings(checkout, work)
     work.permissions = checkout.permissions(path for path in paths if not work.start[path])
-    work.left_out = sorted(checkout.left_out - set(state.included))
+    moved_submodules = paths & checkout.submodules.keys()
+    work.left_out = sorted((checkout.left_out | moved_submodules) - set(state.included))
+    work.untracked = checkout.now_ignored([p for p in paths if work.committed[p] and files[p]])
     work.reset_at = last_reset(state)
     return work
 
@@ -3327,17 +3361,29 @@ def last_reset(state: WorktreeState) -> int:
         return state.reset_at
 
 
-def fork_point(worktree: Worktree, tip: str) -> str:
+def fork_point(worktree: Worktree, checkout: Checkout, tip: str) -> str:
     """Commits that the agent merged in from the user's branch are not its work."""
     head, git = worktree.state.head, worktree.git
     if tip in (head, ""):
         return head
     theirs = [Git(worktree.root).commit(), git.commit(worktree.state.branch)]
+    if theirs[0] != theirs[1]:  # the user may only be trying out the agent's own commits
+        moves = checkout.answer("reflog", "--format=%H %gs")
+        own = re.findall(r"(?m)^(\w+) (?:commit|cherry-pick|revert|.*\(pick\)|.*Merge made)", moves)
+        theirs = theirs[git.answer("merge-base", tip, theirs[0]) in own :]
     shared = git.answer("merge-base", tip, *filter(None, theirs))
-    older = not shared or (
-        head and git.attempt("merge-base", "--is-ancestor", shared, head)[0] == 0
-    )
-    return head if older else shared
+    return head if not shared or git.is_ancestor(shared, head) else shared
+
+
+def first_commits_files(worktree: Worktree, checkout: Checkout, work: Work) -> Files:
+    """If the agent merged a branch that lacks the commit where it began, what that commit adds."""
+    head, git = worktree.state.head, worktree.git
+    if head in ("", work.fork) or not git.is_ancestor(head, work.tip):
+        return {}
+    common = git.answer("merge-base", head, work.fork)
+    paths = git.paths_between(common, head)
+    old, edited, new = (checkout.as_committed(name, paths) for name in (common, head, work.fork))
+    return {p: carried_over(worktree.vault, old[p], edited[p], new[p]) for p in paths}
 
 
 def restore_line_endings(checkout: Checkout, work: Work) -> None:
@@ -3385,13 +3431,13 @@ def find_pending(
     for path, applied in ({} if whole else standing(worktree)).items():
         if path in base:
             base[path] = carried_over(vault, applied.start[path], applied.reached[path], base[path])
-            if (
-                applied.reset_at != work.reset_at
-            ):  # otherwise the agent means to take its change back
+            # Without a reset, an agent that takes its own change back means to.
+            if applied.reset_at != work.reset_at:
                 guarded.add(path)
-    guarded = {
-        path for path in guarded if base[path] not in (work.committed[path], work.files[path])
-    }
+    changed = {path for path in guarded if base[path] != work.committed[path]}
+    guarded = {path for path in changed if base[path] != work.files[path]}
+    # A reset that left one of the user's edits to a committed file in place threw none away.
+    was_reset = work.reset_at > 0 and not any(map(work.committed.get, changed - guarded))
     if force or not guarded:
         return Pending(work, base, base)
     # A file that has its committed name again was not renamed by the agent.
@@ -3401,7 +3447,7 @@ def find_pending(
     before = dict(base)
     for path in guarded:
         now = work.files[renamed.get(path, path)]
-        before[path] = surviving(vault, work.committed[path], base[path], now, work.reset_at > 0)
+        before[path] = surviving(vault, work.committed[path], base[path], now, was_reset)
     return Pending(work, base, before)
 
 
@@ -3411,9 +3457,8 @@ def record_changes(run: Run) -> None:
         return
     try:
         work = measure(worktree)
-        replace_file(
-            worktree.vault.path("work.json"), work.encode()
-        )  # in case it is deleted by hand
+        # Saved in case someone deletes the checkout by hand.
+        replace_file(worktree.vault.path("work.json"), work.encode())
         pending = find_pending(worktree, work)
         found: Json = {"changes": worktree.vault.changes(pending.before, pending.after)}
         found.update(kept=pending.kept[:20], left_out=work.left_out[:20])
@@ -3428,7 +3473,8 @@ def record_changes(run: Run) -> None:
 
 def plan_swap(worktree: Worktree, before: Files, after: Files, markers: bool = False) -> Swap:
     swap = Swap(worktree.users_files(), before, after)
-    swap.follow_renames(worktree.state.head, worktree.state.start)
+    older = (path for path in worktree.state.start if after.get(path))  # and not dropped
+    swap.follow_renames(worktree.state.head, older)
     swap.work_out(markers)
     return swap
 
@@ -3500,13 +3546,13 @@ def scratch_folder(worktree: Worktree) -> str:
     return os.path.join(worktree.root, f".ai-cli-apply-{spell(worktree.id)}")
 
 
-def close_journal(path: str) -> None:
-    """Put back the files of a swap that was cut short, around any edits made since, and tidy up."""
+def close_journal(path: str) -> int:
+    """Put back the files of a swap that was cut short, around later edits. Says how many."""
     journal = Journal(parse_object(read_bytes(path)))
     worktree = Worktree(journal.worktree)
     if not journal.id or not os.path.isdir(worktree.root):
-        return
-    scratch = scratch_folder(worktree)
+        return 0
+    scratch, put_back = scratch_folder(worktree), 0
     try:
         with uninterrupted():
             remove_folder(scratch)
@@ -3514,6 +3560,7 @@ def close_journal(path: str) -> None:
                 swap = Swap(worktree.users_files(), journal.wrote, journal.was)
                 swap.work_out(markers=False)
                 swap.carry_out(scratch, journal.permissions)
+                put_back = len(swap.merge.writes)
                 remove_folder(scratch)
             flush_paths([worktree.root])
             os.unlink(path)
@@ -3523,6 +3570,7 @@ def close_journal(path: str) -> None:
             f"An apply in {worktree.root} was cut short, and the next command will try again to "
             f"put the files back: {explain(error)}"
         ) from None
+    return put_back
 
 
 @contextmanager
@@ -3530,7 +3578,8 @@ def holding(worktree: Worktree) -> Iterator[Worktree]:
     """Lock all the worktrees of a checkout, and first mend what was left unfinished there."""
     make_folder(state_path("worktrees"))
     with locked(state_path("worktrees", file_key(f"{worktree.root}.lock"))):
-        close_journal(worktree.journal_path)
+        if put_back := close_journal(worktree.journal_path):
+            log(f"An apply had been cut short, so {counted(put_back, 'file')} went back.")
         if "start" in worktree.record and os.path.isdir(worktree.home):
             migrate_worktree(worktree)
         yield worktree
@@ -3555,6 +3604,7 @@ def make_branch(worktree: Worktree, name: str, message: str) -> Pending:
         parent, files = work.tip, work.files
     else:
         parent, files = work.fork, without_users_work(worktree, pending)
+    files = files | dict.fromkeys(work.untracked, "")
     if not (commit := commit_files(worktree, parent, files, message)) or commit == work.fork:
         raise Error("The run has changed nothing, so there is no branch to make; discard it.")
     git("update-ref", "-m", "ai-cli apply", ref, commit, "")
@@ -3742,6 +3792,7 @@ def discard_checkout(worktree: Worktree, work: Work | None) -> None:
             revisions = "".join(f"{rev}\n" for rev in (work.tip, *option("--not", work.fork)))
             pack = worktree.git.raw("pack-objects", "--revs", "--stdout", data=revisions.encode())
             replace_durably(vault.path("commits.pack"), pack)
+        work.branch = worktree.agents_files().answer("symbolic-ref", "--short", "HEAD")
         vault.flush()
         replace_durably(vault.path("work.json"), work.encode())
     remove_checkout(worktree)
@@ -3753,6 +3804,7 @@ def remove_checkout(worktree: Worktree) -> None:
     if os.path.exists(worktree.home):
         raise Error(f"Some files in {worktree.home} cannot be deleted; remove them, and try again.")
     worktree.git.attempt("worktree", "remove", "--force", "--force", worktree.path)
+    worktree.git.attempt("update-ref", "-d", f"refs/heads/ai-cli/{worktree.id}")  # see `attach`
 
 
 def delete_worktree(worktree: Worktree) -> None:
@@ -3780,6 +3832,8 @@ def restore_checkout(worktree: Worktree) -> None:
     attach(worktree, git.commit(work.tip) or git.commit(work.fork))
     fill(worktree)
     agents = worktree.agents_files()
+    if work.branch and git.commit(f"refs/heads/{work.branch}") == work.tip:
+        agents.attempt("switch", "-q", "--", work.branch)  # unless it is checked out elsewhere
     agents.clear(work.files)
     worktree.vault.export(work.files, worktree.path)
     for path, mode in work.permissions.items():
@@ -5654,8 +5708,8 @@ def act_on_worktree(call: Call, arguments: Json) -> Any:
     given = present(**arguments)
     if action is discard_worktrees and "pid" in given:
         given["pids"] = [given.pop("pid"), *given.get("pids", [])]
-    for name in given.keys() - {param.name for param in action.params}:
-        raise UsageError(f"{action.command} does not take {name}; leave it out.")
+    if misplaced := given.keys() - {param.name for param in action.params}:
+        raise UsageError(f"{action.command} does not take {min(misplaced)}; leave it out.")
     return action.perform(call, given)
 
 
