@@ -26,7 +26,7 @@ environment. Processes are stopped on the strength of that marker, never of a st
     STATE/active/           a numbered ticket for each run that has not ended: the queue
     STATE/sessions/         for each agent session, the runs that used it
     STATE/worktrees/        w-ID is a checkout; s-ID is its vault, with its state and saved work
-    STATE/settings/         policy files that limit an agent's access
+    STATE/settings/         for each run that has not ended, the files that limit its access
     STATE/rejections/       how often a Qodalis server has rejected a password
     STATE/lock              held to admit, start or remove a run
 
@@ -48,6 +48,11 @@ Every start pays for the imports, so the costly ones are made where they are nee
 from __future__ import annotations
 
 import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036 (the rest is kept readable to 3.8, so that this runs)
+    sys.exit(
+        f"ai-cli needs Python 3.10 or later, and this is {sys.version.split()[0]}; use a newer one."
+    )
 
 # Piped in, a script has the current folder first on its path, and anyone's json.py would run.
 if __name__ == "__main__" and not getattr(sys.flags, "safe_path", sys.flags.isolated):
@@ -262,6 +267,7 @@ def read_text(path: str, what: str, limit: int = 16 * MB) -> str:
         text = "\0"
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", "no file can have that name")
+        reason = "it does not exist" if isinstance(error, FileNotFoundError) else reason
         raise Error(f"Cannot read the {what} {path}: {reason}; check the path.") from None
     if "\0" in text:
         raise Error(f"The {what} {path} is not UTF-8 text; save it as UTF-8.")
@@ -283,6 +289,25 @@ def json_fault(text: str, error: ValueError) -> str:
         line = text.count("\n", 0, text.rindex(",", 0, error.pos + 1)) + 1
         return f"has a trailing comma on line {line}; remove it"
     return f"is not valid JSON ({error.msg}); fix line {error.lineno}, column {error.colno}"
+
+
+def parse_env_line(line: str) -> tuple[str, str, bool] | None:
+    """The name and value in a line of an env file, and whether nothing was lost in reading it."""
+    escapes = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"'}
+    if not (match := re.match(r"\s*(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=(.*)", line)):
+        return None
+    name, value = match[1], match[2].strip()
+    if quoted := re.match(r'"((?:[^"\\]+|\\.?)*)', value):
+        text = re.sub(r'\\([ntr\\"])', lambda escape: escapes[escape[1]], quoted[1])
+    elif quoted := re.match(r"'([^']*)", value):
+        text = quoted[1]
+    else:
+        return name, re.split(r"\s#", match[2], maxsplit=1)[0].strip(), True
+    return name, text, bool(re.fullmatch(r".\s*(#.*)?", value[quoted.end() :]))
+
+
+def parse_env_file(text: str) -> dict[str, str]:
+    return {line[0]: line[1] for line in map(parse_env_line, text.split("\n")) if line}
 
 
 def log(message: str) -> None:
@@ -326,12 +351,22 @@ if sys.platform == "win32":
 
     LONGEST_NAME = 80  # a whole path may have 260 characters
     PROGRAM_SUFFIXES = (".exe", ".cmd", ".bat", ".com")
+    KILL_LIMIT, ENDED_KILL_LIMIT = "", "On Windows, what it left running cannot be found."
     NO_WINDOW, NEW_GROUP, SUSPENDED, BREAK_AWAY = 0x8000000, 0x200, 0x4, 0x1000000
     JOB_KILL_ON_CLOSE = 0x2000
     KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
 
     def is_root() -> bool:
         return False
+
+    def is_foreign(path: str) -> bool:
+        return False
+
+    def own_home() -> str:
+        return os.path.expanduser("~")
+
+    def bytes_waiting(fd: int) -> int:
+        return os.fstat(fd).st_size  # which for a pipe is what it holds
 
     def flush_path(path: str, barrier: bool) -> None:
         """Windows cannot flush a folder, and keeps a journal of their changes instead."""
@@ -395,6 +430,16 @@ if sys.platform == "win32":
             return subprocess.Popen(argv, creationflags=flags, **options)
         return subprocess.Popen(argv, creationflags=NO_WINDOW | NEW_GROUP, **options)
 
+    def job_limits() -> Any:
+        size = 144 if sys.maxsize > 2**32 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        return (wintypes.DWORD * (size // 4))()  # item 4 has the flags
+
+    def dies_with_client() -> bool:
+        """Whether we were kept in a job that kills its processes when its owner closes it."""
+        limits = job_limits()
+        KERNEL.QueryInformationJobObject(None, 9, limits, ctypes.sizeof(limits), None)
+        return bool(limits[4] & JOB_KILL_ON_CLOSE)
+
     def reap_detached(process: subprocess.Popen[bytes]) -> None:
         process.returncode = 0  # it is the supervisor itself, and Windows has no zombies
 
@@ -443,9 +488,9 @@ if sys.platform == "win32":
             self.set_limits(JOB_KILL_ON_CLOSE)
 
         def set_limits(self, flags: int) -> None:
-            size = 144 if sys.maxsize > 2**32 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-            limits = (wintypes.DWORD * (size // 4))(0, 0, 0, 0, flags)
-            if not KERNEL.SetInformationJobObject(self.job, 9, limits, size):
+            limits = job_limits()
+            limits[4] = flags
+            if not KERNEL.SetInformationJobObject(self.job, 9, limits, ctypes.sizeof(limits)):
                 raise ctypes.WinError(ctypes.get_last_error())
 
         def start(self, argv: list[str], env: dict[str, str], cwd: str, fds: list[int]) -> int:
@@ -488,10 +533,32 @@ else:
 
     LONGEST_NAME = 255
     PROGRAM_SUFFIXES = ("",)
+    KILL_LIMIT = ""
+    if sys.platform == "darwin":  # whose ps hides the environment of Apple's own programs
+        KILL_LIMIT = "On macOS, a system program that has left its session and parent is not found."
+    ENDED_KILL_LIMIT = KILL_LIMIT
     rename = os.replace
 
     def is_root() -> bool:
         return os.geteuid() == 0
+
+    def is_foreign(path: str) -> bool:
+        """Whether it exists and belongs to another user."""
+        return os.path.lexists(path) and os.lstat(path).st_uid != os.geteuid()
+
+    def own_home() -> str:
+        """HOME, unless we are root with another user's, whom our files there would lock out."""
+        home = os.path.expanduser("~")
+        if is_root() and is_foreign(os.path.realpath(home)):
+            import pwd
+
+            return pwd.getpwuid(0).pw_dir
+        return home
+
+    def bytes_waiting(fd: int) -> int:
+        import termios
+
+        return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
 
     def flush_path(path: str, barrier: bool) -> None:
         """On macOS only a `barrier` empties the drive's own cache, of all that was flushed."""
@@ -538,6 +605,9 @@ else:
         import subprocess
 
         return subprocess.Popen(argv, start_new_session=True, **options)
+
+    def dies_with_client() -> bool:
+        return False
 
     def reap_detached(process: subprocess.Popen[bytes]) -> None:
         process.wait()
@@ -807,8 +877,8 @@ def make_folder(path: str) -> str:
 def list_folder(path: str) -> list[str]:
     try:
         return os.listdir(path)
-    except OSError:
-        if os.path.isdir(path):
+    except OSError as error:
+        if os.path.isdir(path) and not (isinstance(error, PermissionError) and is_foreign(path)):
             raise
         return []
 
@@ -911,7 +981,7 @@ def is_locked(path: str, block: bool = False) -> bool:
 
 def absolute(path: str) -> str:
     try:
-        return os.path.abspath(path)
+        return os.path.abspath(os.path.expanduser(path))
     except FileNotFoundError:
         raise Error(
             f"The current folder was deleted, so {quote(path)} leads nowhere; give a full path."
@@ -925,6 +995,23 @@ def is_within(path: str, folder: str) -> bool:
 def tilde(path: str) -> str:
     home = os.path.expanduser("~")
     return "~" + path[len(home) :] if len(home) > 1 and is_within(path, home) else path
+
+
+def upwards(folder: str) -> list[str]:
+    """A folder, and then each one above it."""
+    above = os.path.dirname(folder)
+    return [folder] if above == folder else [folder, *upwards(above)]
+
+
+def entries_under(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Everything in a folder but git's own files. Links are not followed."""
+    unvisited = [folder]
+    while unvisited:
+        with suppress(OSError), os.scandir(unvisited.pop()) as entries:
+            for entry in entries:
+                yield entry
+                if entry.name != ".git" and entry.is_dir(follow_symlinks=False):
+                    unvisited.append(entry.path)
 
 
 def is_program(path: str) -> bool:
@@ -963,18 +1050,38 @@ TOOL_STATUSES = {
     **dict.fromkeys(("failed", "failure", "error", "errored"), "failed"),
     **dict.fromkeys(("cancelled", "canceled"), "cancelled"),
 }
-HTTP_STATUS = r"(status|error|code|http)\W{1,3}"
-FAILURE_KINDS = {  # the first that matches the agent's words
-    "session": r"no conversation found|no rollout found|missing source rollout|session not found"
-    r"|error resuming session|already has an active writer",
-    "quota": rf"{HTTP_STATUS}(429|402)\b|\bquota\b|rate.?limit|usage limit|hit your .*limit"
-    r"|credit balance|resource.{1,10}exhausted|too many requests",
-    "auth": rf"{HTTP_STATUS}40[13]\b|unauthori[sz]ed|authenticat|not logged in|api.?key"
-    r"|auth ?(method|error)",
-    "network": r"\bE(CONN\w+|NOTFOUND|AI_AGAIN|TIMEDOUT|NETUNREACH)\b|network error|fetch failed"
-    r"|connection (refused|failed|reset|error)|(unable to|cannot) connect|error sending request"
-    r"|stream disconnected|request timed out",
+STATUS_KINDS = {
+    401: "auth",
+    403: "auth",
+    402: "quota",
+    429: "quota",
+    503: "overloaded",
+    529: "overloaded",
 }
+HTTP_STATUS = r"(status( code)?|error|code|http|failed)\W{1,3}"  # a bare number may be anything
+FAILURE_KINDS = {  # the first that matches the agent's words
+    "agent": r"content.filter|context (window|limit)",  # these would pass for one of the others
+    "session": r"no (\w+ )?(conversation|session|rollout)s? found|missing source rollout"
+    r"|(session|conversation) not found|invalid (session|conversation) id|resuming session"
+    r"|active writer|not found locally|no session, task, or name",
+    "overloaded": r"overloaded|(no|at) capacity|(capacity is|service) unavailable"
+    rf"|high (demand|load)|temporarily limiting|{HTTP_STATUS}(503|529)\b",
+    "quota": r"quota|(usage|rate|spend|free).?(limit|cap\b|credit|allocation)|hit your .{0,30}limit"
+    r"|out of (\w+ )?(usage|credits)|extra usage|(credit|insufficient) balance|billing"
+    rf"|upgrade to p|too many requests|resource.{{1,10}}exhausted|{HTTP_STATUS}(402|429)\b",
+    "auth": r"authenticat|authori[sz]|oauth|\bauth ?(method|token|type|error)|api.?key|credential"
+    r"|forbidden|\blog(ged)? ?in\b|sign(ing)? in again|not signed in|(access|refresh) token"
+    r"|token (refresh|data)|account (is on hold|requires)|organization has been disabled"
+    rf"|no active provider|no models available|{HTTP_STATUS}40[13]\b",
+    "network": r"connection (\w+ )?(refused|reset|lost|failed|closed|dropped|error)|network"
+    r"|(unable to|cannot|n't) (connect|reach)|\bE(CONN\w+|NOTFOUND|TIMEDOUT|AI_AGAIN|NETUNREACH)\b"
+    r"|(request|read|headers) timed out|fetch failed|sending request|disconnected|socket hang"
+    r"|no response from|went to sleep|response (stopped|never|decompression)|decoding response"
+    r"|\bdns\b|certificate",
+}
+# Providers send an empty balance as 401 and a lack of capacity as 429, so there the words decide.
+REFINED_KINDS = {("auth", "quota"), ("quota", "overloaded")}
+NEVER_ASKED = "The model was never asked"
 
 
 class Transcript:
@@ -985,11 +1092,12 @@ class Transcript:
 
     session_id, usage, denied, extra        for the result; `extra` goes into agentOutput
     ended           True after a successful end marker, False after a failing one
-    error, hint     why it failed in its own words, and codes that help to tell the kind
+    error, kind     why it failed in its own words, and the kind if its codes tell that
+    doing, api_key  its latest step, and the variable that holds the key that pays
     retrying, background_tasks, wake_at     what it is waiting for
     session_usage   tokens of the whole session, from which the next run's are worked out
     wrong_session   it began a new session in place of the one asked for
-    skipped         a line was too long to read
+    skipped         a line could not be read, and no answer has come since
     """
 
     has_end_marker = True  # otherwise the exit code alone tells success
@@ -1002,6 +1110,7 @@ class Transcript:
         self.events: list[Json] = []
         self.answer: list[str] = []
         self.answer_restarted = False  # `answer` replaces what was taken before
+        self.has_worked = False
         self.keep_tools = keep_tools
         self.tools: list[Json] = []  # with their input and output, for verbose results
         self.open_calls: dict[str, tuple[Json, Json]] = {}
@@ -1011,10 +1120,11 @@ class Transcript:
         """Set up the state that a format needs."""
 
     def read_stdout(self, line: bytes) -> None:
-        if len(line) >= LONGEST_LOG_LINE:
-            self.facts["skipped"] = True
-        elif line.lstrip().startswith(b"{") and (event := parse_object(line)):
-            self.read(event, pick(event, str, "type"))
+        if line.lstrip().startswith(b"{"):
+            if len(line) < LONGEST_LOG_LINE and (event := parse_object(line)):
+                self.read(event, pick(event, str, "type"))
+            elif "ended" not in self.facts and line.strip() != b"{}":
+                self.facts["skipped"] = True
 
     def read(self, event: Json, kind: str) -> None:
         """Take in one line of a JSON format."""
@@ -1033,19 +1143,21 @@ class Transcript:
         if not append:
             self.answer, self.answer_restarted = [], True
         self.answer.append(text)
+        self.facts.pop("skipped", None)
 
     def mark_working(self) -> None:
         """The model is at work, so any earlier retry or end marker is behind us."""
-        for key in ("retrying", "hint", "ended", "error"):
+        for key in ("retrying", "kind", "ended", "error"):
             self.facts.pop(key, None)
+        self.has_worked = True
 
     def retry(self, reason: str) -> None:
         self.facts["retrying"] = one_line(reason, 300)
 
-    def finish(self, succeeded: bool, error: str = "", hint: str = "") -> None:
+    def finish(self, succeeded: bool, error: str = "", kind: str = "") -> None:
         self.facts.pop("retrying", None)
         self.facts["ended"] = succeeded
-        self.facts.update(present(error=shorten(error, 1200), hint=hint[:100]))
+        self.facts.update(present(error=shorten(error, 1200), kind=kind))
 
     def add_usage(self, tokens_in: int, tokens_out: int, cost: float = 0) -> None:
         """Input counts cached tokens and output counts reasoning. All zero means unknown."""
@@ -1117,23 +1229,37 @@ def describe_call(call_id: str, tool: str, given: Any, server: str) -> Json:
     return {"tool": tool, "summary": shorten(summary, 200), **more, **present(paths=paths)}
 
 
+def describe_event(event: Json) -> str:
+    if event["kind"] == "message":
+        return pick(event, str, "text")
+    paths = " ".join(pick(path, str) for path in pick(event, list, "paths"))
+    return f"$ {event.get('summary')} {paths}".rstrip()
+
+
+def failure_kind(reported: str, words: str) -> str:
+    """What the CLI reported in structured form comes first, and its words after that."""
+    found = (kind for kind, pattern in FAILURE_KINDS.items() if re.search(pattern, words, re.I))
+    worded = next(found, "agent")
+    return reported if reported and (reported, worded) not in REFINED_KINDS else worded
+
+
 def describe_failure(facts: Json, stderr: str, noise: str, exit_code: int | None) -> Json:
     """Say why a run failed: in the agent's words where it left any."""
     lines = re.split(r"[\r\n]+", re.sub(ANSI_ESCAPE, "", stderr))
     telling = [line.strip() for line in lines if not re.search(rf"^\s+at |^\s*$|{noise}", line)]
     words = pick(facts, str, "error") or "\n".join(telling[-6:])[-1200:]
     words = words or pick(facts, str, "retrying")
-    evidence = f"{words} {facts.get('hint', '')}"
-    kinds = (
-        kind for kind, pattern in FAILURE_KINDS.items() if re.search(f"(?i){pattern}", evidence)
-    )
     message = words
     if not facts.get("error") and (not words or not exit_code):
         how = f"exited with code {exit_code}" if exit_code else "ended before it finished its turn"
         message = f"The agent {how}. {words}".strip()
-    if facts.get("skipped") and "ended" not in facts:
-        message += f" A line of its output was over {LONGEST_LOG_LINE // MB} MB and was not read."
-    return {"kind": next(kinds, "agent"), "message": message}
+    if facts.get("skipped") and not facts.get("error") and not exit_code:
+        cause = f"a line of its output is over {LONGEST_LOG_LINE // MB} MB, or is not JSON"
+        return {
+            "kind": "agent",
+            "message": f"The answer could not be read: {cause}; see stdout.log.",
+        }
+    return {"kind": failure_kind(pick(facts, str, "kind"), words), "message": message}
 
 
 # === 5. Agents ===================================================================================
@@ -1144,22 +1270,66 @@ AGENTS: dict[str, type[Agent]] = {}
 
 
 class Launch:
-    """What an agent needs to know to build its command line. It may change `env`."""
+    """What an agent needs to know to build its command line. It may change `env` and `text`."""
 
     def __init__(self, program: str, env: dict[str, str], cwd: str) -> None:
         self.program, self.env, self.cwd = program, env, cwd
         self.model = self.effort = self.session = self.scratch = ""
         self.access = "full"
         self.fork = False
+        self.text = ""  # the agent's input, which it may change too
+        self.composed = False  # that has diffs, digests or output of ours, which attach no file
         self.extra: list[str] = []  # the user's own arguments, from the config
 
     def ask(self, *arguments: str) -> tuple[int, bytes, str]:
         return capture([self.program, *arguments], env=self.env, cwd=self.cwd, timeout=30)
 
     def settings_file(self, name: str, text: str) -> str:
-        path = os.path.join(make_folder(self.scratch), name)
-        replace_file(path, text.encode())
+        """Write a file that lasts as long as the run."""
+        path = os.path.join(self.scratch, name)
+        make_folder(os.path.dirname(path))
+        replace_file(path, text.encode(errors="replace"))
         return path
+
+    @cached_property
+    def project(self) -> list[str]:
+        """The work folder and those above it in its repository. The last is the project's root."""
+        folders = upwards(os.path.realpath(self.cwd))
+        roots = [n for n, top in enumerate(folders) if os.path.exists(os.path.join(top, ".git"))]
+        return folders[: roots[0] + 1 if roots else 1]
+
+    def leads_out(self, path: str) -> bool:
+        return not is_within(os.path.realpath(path), self.project[-1])
+
+    def links_out(self, folder: str) -> list[str]:
+        links = (entry.path for entry in entries_under(folder) if entry.is_symlink())
+        return list(filter(self.leads_out, links))
+
+    def instructions(self, *names: str) -> list[str]:
+        """The project's instruction files of the first of these names that it uses, root first."""
+        for name in names:
+            paths = (os.path.join(folder, name) for folder in reversed(self.project))
+            if found := [p for p in paths if os.path.isfile(p) and not self.leads_out(p)]:
+                return found
+        return []
+
+    def refuse_links(self, links: Iterable[str], name: str) -> None:
+        """For instruction files that the CLI reads wherever they lead."""
+        for link in links:
+            if os.path.basename(link) == name:
+                raise Error(
+                    f"{link} leads out of the project, and would be sent to the model at "
+                    f"{self.access} access; put a copy in its place, or use another agent."
+                )
+
+
+def joined_files(paths: Iterable[str]) -> str:
+    return "\n\n".join(read_bytes(path).decode("utf-8-sig", "replace") for path in paths)
+
+
+def version_numbers(text: str) -> list[int]:
+    found = re.search(r"\d+(\.\d+)+", text)
+    return [int(number) for number in found[0].split(".")] if found else []
 
 
 def option(flag: str, value: str) -> list[str]:
@@ -1172,9 +1342,14 @@ class Agent(Transcript):
     name = title = ""
     aliases: Json = {}  # built in, in the form of the config's
     models: tuple[str, ...] = ()  # listed by `models`; other names work too
-    prefix = ""  # model names that begin so are routed here
+    prefix = ""  # model names that begin so are routed here, in any letter case
+    other_names = r"(?!)"  # and so are those that match this
     pattern = discovery = ""  # if its models are the user's own: their form, and how to list them
-    install = login = ""  # the commands that `doctor --deep` suggests
+    package = login = ""  # on npm, and the command that `doctor --deep` suggests
+    oldest = upgrade = ""  # the oldest version known to work, and its own command to upgrade
+    rejection = (
+        r"(?im)^(error: )?(unknown|unexpected|unrecognized) (option|argument|subcommand|feature)"
+    )
     enforces_access = True
     can_fork = True
     always_forks = False
@@ -1185,6 +1360,37 @@ class Agent(Transcript):
     def __init_subclass__(cls) -> None:
         if cls.name:
             AGENTS[cls.name] = cls
+
+    @classmethod
+    def takes(cls, model: str) -> bool:
+        return bool(
+            (cls.prefix and model.startswith(cls.prefix)) or re.fullmatch(cls.other_names, model)
+        )
+
+    @classmethod
+    def install(cls) -> str:
+        return f"npm install -g {cls.package}"
+
+    @classmethod
+    def too_old(cls, version: str) -> str:
+        """What to tell the user, if this version is."""
+        if not [] < version_numbers(version) < version_numbers(cls.oldest):
+            return ""
+        number, command = (
+            ".".join(map(str, version_numbers(version))),
+            cls.upgrade or f"{cls.install()}@latest",
+        )
+        return f"{cls.title} is version {number}, and we need {cls.oldest}; run `{command}`."
+
+    @classmethod
+    def installed_version(cls, program: str) -> str:
+        """The version, where its installer's files tell it. Asking the CLI can take seconds."""
+        program = os.path.realpath(program)
+        for folder in upwards(os.path.dirname(program))[:3]:
+            about = parse_object(read_bytes(os.path.join(folder, "package.json")))
+            if about.get("name") == cls.package:
+                return pick(about, str, "version")
+        return os.path.basename(program) if "versions" in program.split(os.sep)[-2:] else ""
 
     @classmethod
     def model_flag(cls, model: str) -> str:
@@ -1220,10 +1426,19 @@ class Claude(Agent):
     name, title = "claude", "Claude Code"
     aliases = {"claude-ultra": {"model": "opus", "reasoning_effort": "max"}}
     models = ("sonnet", "sonnet[1m]", "opus", "opusplan", "fable", "haiku")
-    install, login = "npm install -g @anthropic-ai/claude-code", "claude auth login"
+    package, login = "@anthropic-ai/claude-code", "claude auth login"
+    oldest, upgrade = "2.1.290", "claude update"
     always_forks = True
     has_result = False
     denial = r"No such tool available|[Pp]ermission to use .* denied"
+    LOGIN_SETTINGS = r"apiKeyHelper|aws\w+|gcp\w+|forceLogin\w+|model\w*"
+    ERROR_KINDS = {
+        **dict.fromkeys(("authentication_failed", "oauth_org_not_allowed"), "auth"),
+        **dict.fromkeys(("account_on_hold", "verification_required"), "auth"),
+        **dict.fromkeys(("billing_error", "rate_limit"), "quota"),
+        "cloud_credential_error": "auth",
+        "overloaded": "overloaded",
+    }
 
     @classmethod
     def efforts(cls, model: str) -> Sequence[str]:
@@ -1231,12 +1446,15 @@ class Claude(Agent):
 
     @classmethod
     def arguments(cls, launch: Launch) -> list[str]:
+        access = cls.access_flags(launch)
+        launch.env.pop("CLAUDECODE", None)  # with it, some releases refuse to start
         if launch.effort:
             launch.env.pop("CLAUDE_CODE_EFFORT_LEVEL", None)  # it would beat --effort
+        if launch.composed:
+            launch.env["CLAUDE_CODE_DISABLE_FILE_MENTIONS"] = "1"
         return [
             *launch.extra,
-            *("-p", "--output-format", "stream-json", "--verbose"),
-            *cls.access_flags(launch),
+            *("-p", "--output-format", "stream-json", "--verbose", *access),
             *option("--model", launch.model),
             *option("--effort", launch.effort),
             *(["--resume", launch.session, "--fork-session"] if launch.session else []),
@@ -1246,16 +1464,31 @@ class Claude(Agent):
     def access_flags(launch: Launch) -> list[str]:
         if launch.access == "full":
             return ["--dangerously-skip-permissions"]
-        if launch.access == "read-only":
-            flags = ["--tools", "Read,Grep,Glob", "--permission-mode", "dontAsk"]
-            return [*flags, "--strict-mcp-config", "--settings", '{"disableAllHooks":true}']
-        # --restricted drops the user's settings, and with them a login that is kept there.
+        # --restricted drops all settings, plugins and instructions, and keeps @path in the folder.
+        # The user's login and the instructions are then handed back, and nothing else.
         home = launch.env.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
-        settings = os.path.join(home, "settings.json")
+        own = parse_object(joined_files([os.path.join(home, "settings.json")]).encode())
+        variables = pick(own, dict, "env").items()
+        launch.env.update({k: str(v) for k, v in variables if re.fullmatch(r"\w+", k)})
+        launch.env["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
+        login = {k: v for k, v in own.items() if re.fullmatch(Claude.LOGIN_SETTINGS, k)}
+        settings = launch.settings_file(
+            "claude.json", json.dumps({**login, "disableAllHooks": True})
+        )
+        files = [
+            *launch.instructions("CLAUDE.md", "AGENTS.md"),
+            *launch.instructions("CLAUDE.local.md"),
+        ]
+        files = [path for path in files if path != os.path.join(launch.project[0], "CLAUDE.md")]
+        told = joined_files([os.path.join(home, "CLAUDE.md"), *files]).strip()
+        edits = launch.access == "edit"
         return [
-            *("--restricted", *option("--settings", settings if os.path.isfile(settings) else "")),
-            *("--tools", "Read,Grep,Glob,Edit,Write", "--permission-mode", "acceptEdits"),
-            "--strict-mcp-config",
+            *("--restricted", "--add-dir", launch.cwd, "--settings", settings),
+            *option(
+                "--append-system-prompt-file", told and launch.settings_file("CLAUDE.md", told)
+            ),
+            *("--tools", "Read,Grep,Glob,Edit,Write" if edits else "Read,Grep,Glob"),
+            *("--permission-mode", "acceptEdits" if edits else "dontAsk", "--strict-mcp-config"),
         ]
 
     @classmethod
@@ -1276,7 +1509,9 @@ class Claude(Agent):
             self.read_system(event, pick(event, str, "subtype"))
         elif kind == "result":
             self.read_result(event)
-        elif kind in ("assistant", "user") and not event.get("is_api_error_message"):
+        elif event.get("is_api_error_message") or pick(event, str, "error"):
+            self.facts["kind"] = self.ERROR_KINDS.get(pick(event, str, "error"), "")
+        elif kind in ("assistant", "user"):
             if kind == "assistant" and own:
                 self.mark_working()
             for block in pick(event, list, "message", "content"):
@@ -1287,6 +1522,10 @@ class Claude(Agent):
     def read_system(self, event: Json, subtype: str) -> None:
         if subtype == "init":  # also begins each later turn, after background work
             self.mark_working()
+            if re.fullmatch(
+                r"[A-Z_]{1,99}|apiKeyHelper", source := pick(event, str, "apiKeySource")
+            ):
+                self.facts["api_key"] = source
         elif subtype == "api_retry":
             self.retry(f"{event.get('error_status') or 'no reply'}: {pick(event, str, 'error')}")
         elif subtype == "background_tasks_changed":
@@ -1306,17 +1545,29 @@ class Claude(Agent):
             status = "failed" if block.get("is_error") else "success"
             self.end_tool(pick(block, str, "tool_use_id"), output, status)
 
+    def never_asked(self, event: Json) -> bool:
+        """A hook or a built-in command took the prompt. A skill can count no turn too."""
+        return (
+            event.get("num_turns") == 0
+            and event.get("local_command") != "custom"
+            and not self.has_result
+        )
+
     def read_result(self, event: Json) -> None:
         text, subtype = pick(event, str, "result"), pick(event, str, "subtype")
         if event.get("is_error") or subtype.startswith("error"):
             errors = "\n".join(pick(error, str) for error in pick(event, list, "errors"))
-            self.finish(
-                False, text or errors or subtype, f"status {pick(event, int, 'api_error_status')}"
+            kind = self.facts.get("kind") or STATUS_KINDS.get(
+                pick(event, int, "api_error_status"), ""
             )
+            self.finish(False, text or errors or subtype, kind)
+        elif self.never_asked(event):
+            remedy = " To send it as text, put a space before the prompt." * text.startswith("/")
+            self.finish(False, f"{NEVER_ASKED}. {shorten(text, 900)}{remedy}", "agent")
         else:
             self.finish(True)
-            if text:
-                self.set_answer(text)
+            if text:  # after background work it answers again, and both answers count
+                self.set_answer(f"\n\n{text}" if self.has_result else text, append=self.has_result)
                 self.has_result = True
         for denial in pick(event, list, "permission_denials"):
             self.deny(pick(denial, str, "tool_name"))
@@ -1332,6 +1583,7 @@ class Claude(Agent):
 class Codex(Agent):
     name, title, prefix = "codex", "Codex", "gpt-"
     aliases = {"codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"}}
+    other_names = r"o[1-9](-.*)?|codex-mini.*"
     uuid_sessions = True
     TOP_EFFORT = {
         "gpt-6-astra": "ultra",
@@ -1353,9 +1605,11 @@ class Codex(Agent):
         "gpt-6-luna": "max",
     }
     models = tuple(TOP_EFFORT)
-    install, login = "npm install -g @openai/codex", "codex login"
+    package, login = "@openai/codex", "codex login"
+    oldest = "0.148.0"
     denial = r"Read-only file system|Operation not permitted"
     noise = r"^WARNING: |^- To "
+    OTHER_CALLS = {"web_search": ["query"], "collab_tool_call": ["prompt"], "todo_list": ["items"]}
 
     @classmethod
     def efforts(cls, model: str) -> Sequence[str]:
@@ -1379,12 +1633,15 @@ class Codex(Agent):
         if launch.access == "full":
             return ["--dangerously-bypass-approvals-and-sandbox"]
         # MCP servers run outside the sandbox, and can only be turned off one by one.
-        code, listing, _ = launch.ask("mcp", "list", "--json")
+        plain = [word for name in ("apps", "plugins", "hooks") for word in ("--disable", name)]
+        plain += [word for setting in Codex.distrust(launch) for word in ("-c", setting)]
+        code, listing, _ = launch.ask("mcp", "list", "--json", *plain)
         servers = parse_object(b'{"all":%b}' % listing).get("all")
         if code or not isinstance(servers, list):
             raise Error(
-                f"Codex cannot be held to {launch.access} access, because `codex mcp list --json` "
-                "failed; run that command and fix what it reports."
+                Codex.too_old(launch.ask("--version")[1].decode(errors="replace"))
+                or f"Codex cannot be held to {launch.access} access, because "
+                "`codex mcp list --json` failed; run that and fix what it reports."
             )
         off = (compact(pick(s, str, "name")).decode() + "={enabled=false}" for s in servers)
         settings = ["approval_policy=never", f"mcp_servers={{{','.join(off)}}}"]
@@ -1392,7 +1649,29 @@ class Codex(Agent):
             limits = ("exclude_slash_tmp=true", "exclude_tmpdir_env_var=true", "writable_roots=[]")
             settings += [f"sandbox_workspace_write.{limit}" for limit in limits]
         sandbox = "workspace-write" if launch.access == "edit" else "read-only"
-        return ["-s", sandbox, "--ignore-rules", *(word for s in settings for word in ("-c", s))]
+        overrides = (word for setting in settings for word in ("-c", setting))
+        return ["-s", sandbox, "--ignore-rules", *plain, *overrides]
+
+    @staticmethod
+    def distrust(launch: Launch) -> list[str]:
+        """The settings that keep a project's own from being read. Its instructions go with them,
+        so we pass those on, up to Codex's own limit."""
+        home = os.path.realpath(launch.env.get("CODEX_HOME") or os.path.expanduser("~/.codex"))
+        names, folders = ("AGENTS.override.md", "AGENTS.md"), upwards(launch.project[0])
+        own = (os.path.join(folder, ".codex") for folder in folders)
+        linked = (os.path.join(folder, name) for folder in launch.project for name in names)
+        if not any(os.path.lexists(p) and p != home for p in own) and not any(
+            map(launch.leads_out, linked)
+        ):
+            return []
+        untrusted = (
+            compact(f).decode() + '={trust_level="untrusted"}' for f in {launch.cwd, *folders}
+        )
+        told = joined_files(launch.instructions(*names))[:30_000].replace("\x7f", "")
+        return [
+            *(f"projects={{{','.join(untrusted)}}}", "project_doc_max_bytes=0"),
+            *([f"developer_instructions={compact(told).decode()}"] if told else []),
+        ]
 
     @classmethod
     def logged_in(cls, launch: Launch) -> bool | None:
@@ -1413,6 +1692,10 @@ class Codex(Agent):
         elif kind == "turn.completed":
             self.finish(True)
             self.read_usage(pick(event, dict, "usage"))
+            if not self.has_worked and "usage" not in self.facts:
+                self.finish(
+                    False, f"{NEVER_ASKED}; check Codex's hooks, which can block a prompt.", "agent"
+                )
 
     def read_usage(self, usage: Json) -> None:
         """Codex counts the whole session, so this run's share needs the count before it."""
@@ -1425,7 +1708,7 @@ class Codex(Agent):
 
     def read_item(self, item: Json, done: bool) -> None:
         kind, call_id = pick(item, str, "type"), pick(item, str, "id")
-        if kind != "error":  # those are warnings
+        if kind not in ("error", "todo_list"):  # a warning, and a list that is closed at the end
             self.mark_working()
         if kind == "agent_message" and done:
             self.say(pick(item, str, "text"))
@@ -1438,13 +1721,18 @@ class Codex(Agent):
         elif kind == "file_change":
             paths = [pick(change, str, "path") for change in pick(item, list, "changes")]
             tool, given, output = kind, {"paths": paths}, "status"
+        elif kind in self.OTHER_CALLS:
+            given = {key: item.get(key) for key in self.OTHER_CALLS[kind]}
+            tool, output = pick(item, str, "tool") or kind, "agents_states"
         else:
             return
         if call_id not in self.open_calls:
             self.start_tool(call_id, tool, given, pick(item, str, "server"), announce=not done)
         if done:
             status, code = pick(item, str, "status") or "success", item.get("exit_code")
-            entry = self.end_tool(call_id, item.get(output), status, code)
+            entry = self.end_tool(
+                call_id, dig(item, "error", "message") or item.get(output), status, code
+            )
             if kind == "command_execution":
                 entry["exit_code"] = code if type(code) is int else None
 
@@ -1461,7 +1749,8 @@ class Gemini(Agent):
         *("gemini-3-flash-preview", "gemini-3.8-flash", "gemini-3.5-flash-lite"),
         "gemini-3.1-pro-preview-customtools",
     )
-    install, login = "npm install -g @google/gemini-cli", "gemini"
+    package, login = "@google/gemini-cli", "gemini"
+    oldest = "0.61.0"
     can_fork, folder_bound = False, True
     denial = r'^Tool ".*" not found|denied by policy|not in workspace'
     noise = r"^(Warning: 256-color|YOLO mode|Ripgrep is not|\[STARTUP\])"
@@ -1469,6 +1758,8 @@ class Gemini(Agent):
     @classmethod
     def arguments(cls, launch: Launch) -> list[str]:
         launch.env.pop("GEMINI_CLI_IN_SHELL", None)  # with it, a prompt on stdin is refused
+        if launch.composed:
+            cls.escape_mentions(launch)
         return [
             *(*launch.extra, "--output-format", "stream-json", "--skip-trust"),
             *cls.access_flags(launch),
@@ -1478,17 +1769,64 @@ class Gemini(Agent):
 
     @staticmethod
     def access_flags(launch: Launch) -> list[str]:
-        if launch.access == "full":
-            return ["-y"]
-        tools = ["read_file", "read_many_files", "list_directory", "glob", "grep_search"]
-        tools += ["write_file", "replace"] if launch.access == "edit" else []
         rule = '[[rule]]\ntoolName = {}\ndecision = "{}"\npriority = {}\n'
-        policy = rule.format('"*"', "deny", 998) + rule.format(json.dumps(tools), "allow", 999)
-        path = launch.settings_file(f"gemini-{launch.access}.toml", policy)
+        if launch.access == "full":  # in plan mode it would ask for approval, and exit
+            flags, policy = (
+                ["-y"],
+                rule.format('["enter_plan_mode", "exit_plan_mode"]', "deny", 999),
+            )
+        else:
+            Gemini.distrust(launch)
+            tools = ["read_file", "read_many_files", "list_directory", "glob", "grep_search"]
+            tools += ["write_file", "replace"] if launch.access == "edit" else []
+            policy = rule.format('"*"', "deny", 998) + rule.format(json.dumps(tools), "allow", 999)
+            flags = ["--approval-mode", "auto_edit" if launch.access == "edit" else "default"]
+            flags += ["-e", "none", "--allowed-mcp-server-names", "ai-cli-none"]
+        path = launch.settings_file("gemini.toml", policy)
         if "," in path:  # it would be read as two paths, and the policy silently skipped
             raise Error(f"Gemini cannot load {path}; set AI_CLI_STATE_DIR to a path with no comma.")
-        mode = "auto_edit" if launch.access == "edit" else "default"
-        return ["--approval-mode", mode, "--admin-policy", path]
+        return [*flags, "--admin-policy", path]
+
+    @staticmethod
+    def distrust(launch: Launch) -> None:
+        """Keep out the project's settings, its commands, and the variables in its .env files."""
+        launch.env["GEMINI_CLI_TRUST_WORKSPACE"] = (
+            "false"  # --skip-trust acts only after settings load
+        )
+        if launch.text.startswith("/"):
+            launch.text = " " + launch.text
+        above = (os.path.join(folder, "GEMINI.md") for folder in launch.project)
+        links = [*filter(launch.leads_out, above), *launch.links_out(launch.project[0])]
+        launch.refuse_links(links, "GEMINI.md")
+        home, names = os.path.realpath(os.path.expanduser("~")), (".gemini/.env", ".env")
+        folders = [folder for folder in upwards(launch.project[0]) if folder != home]
+        paths = (os.path.join(folder, name) for folder in folders for name in names)
+        theirs = joined_files(filter(os.path.isfile, paths))
+        if theirs:  # it loads the nearest file alone, and only what the environment lacks
+            own = list(filter(os.path.isfile, (os.path.join(home, name) for name in names)))
+            masked = dict.fromkeys(re.findall(r"([\w.-]+)\s*[=:]", theirs), "")
+            launch.env = masked | parse_env_file(joined_files(own[:1])) | launch.env
+
+    @staticmethod
+    def escape_mentions(launch: Launch) -> None:
+        """Gemini attaches any file with a part of its path after an @, and then spaces out the
+        other @s. Only a backslash stops it, and that stays, so each @ that is harmless is left."""
+        if "@" not in launch.text:
+            return
+        entries = list(itertools.islice(entries_under(launch.cwd), 100_000))
+        names = "\n".join(entry.path[len(launch.cwd) :] for entry in entries).lower()
+        names += "\ngeneralist\ncodebase_investigator\ncli_help\nbrowser_agent"  # its own agents
+
+        def escape(match: re.Match[str]) -> str:
+            word = match[1].rstrip(".")
+            named = word.lower() in names or len(entries) == 100_000 if word else False
+            special = match[2] or word.startswith(("/", ".", "~")) or match[1].startswith(".")
+            return "\\@" if named or special else "@"
+
+        escaped = re.sub(r'(?<!\\)@(?=([\w./~-]*)([*"\\]?))', escape, launch.text)
+        if escaped != launch.text:
+            note = "(Each at sign that could name a file has been given a backslash; ignore it.)"
+            launch.text = f"{note}\n\n{escaped}"
 
     @classmethod
     def logged_in(cls, launch: Launch) -> bool | None:
@@ -1498,7 +1836,7 @@ class Gemini(Agent):
 
     def prepare(self) -> None:
         self.fragments: list[str] = []
-        self.speaking = False
+        self.speaking, self.warning = False, ""
 
     def read(self, event: Json, kind: str) -> None:
         if kind == "message" and event.get("role") == "assistant":
@@ -1513,10 +1851,16 @@ class Gemini(Agent):
             self.start_tool(call_id, pick(event, str, "tool_name"), event.get("parameters"))
         elif kind == "tool_result":
             self.end_tool(call_id, event.get("output"), status)["status"] = status
-        elif kind == "error" and event.get("severity") != "warning":
+        elif kind == "error" and event.get("severity") == "warning":
+            self.warning = shorten(pick(event, str, "message"), 900)
+        elif kind == "error":
             self.facts["error"] = shorten(pick(event, str, "message"), 1200)
         elif kind == "result":
-            self.finish(status == "success", pick(event, str, "error", "message"))
+            quota = "quota" if "QuotaError" in pick(event, str, "error", "type") else ""
+            self.finish(status == "success", pick(event, str, "error", "message"), quota)
+            if status == "success" and not self.has_worked and dig(event, "stats", "models") == {}:
+                why = self.warning or "Check Gemini's hooks, which can block a prompt."
+                self.finish(False, f"{NEVER_ASKED}. {why}", "agent")
             self.add_extra(stats=event.get("stats"))
             keys = ("input_tokens", "output_tokens", "total_tokens")
             tokens_in, tokens_out, total = (pick(event, int, "stats", key) for key in keys)
@@ -1542,7 +1886,7 @@ class Gemini(Agent):
         if "Retrying" in line and "ended" not in self.facts:
             self.retry(line.partition("Retrying")[0])
         elif status := re.fullmatch(r"\s+status: (\d{3})\s*", line):
-            self.facts["hint"] = f"status {status[1]}"
+            self.facts.update(present(kind=STATUS_KINDS.get(int(status[1]))))
 
 
 class PlainText(Agent):
@@ -1573,7 +1917,7 @@ class Forge(PlainText):
     name, title = "forge", "Forge"
     has_end_marker = uuid_sessions = True
     models = ("forge",)
-    install, login = "npm install -g forgecode", "forge"
+    package, login = "forgecode", "forge"
     noise = r"^[⠀-⣿]"  # its spinner
     TITLE = r"(?:●|⚠️?) +\[\d\d:\d\d:\d\d\] +(.*)"
 
@@ -1624,16 +1968,21 @@ class Forge(PlainText):
             self.end_tool(next(iter(self.open_calls)), None, "unknown")
 
     def read_stderr(self, line: str) -> None:
-        title = re.search(self.TITLE, re.sub(ANSI_ESCAPE, "", line))
-        if title and title[1].startswith("ERROR:"):
+        line = re.sub(ANSI_ESCAPE, "", line)
+        if (title := re.search(self.TITLE, line)) and title[1].startswith("ERROR:"):
             self.facts["error"] = shorten(title[1].strip(), 1200)
+        elif "error" in self.facts and re.match(r"\s*(Caused by|\d+):", line):  # with the status
+            self.facts["error"] = shorten(f"{self.facts['error']}\n{line.strip()}", 1200)
 
 
 class OpenCode(Agent):
     name, title, prefix = "opencode", "OpenCode", "oc-"
     pattern, discovery = "oc-<provider/model>", "opencode models"
     models = ("opencode",)
-    install, login = "npm install -g opencode-ai", "opencode auth login"
+    package, login = "opencode-ai", "opencode auth login"
+    oldest, upgrade = "1.18.3", "opencode upgrade"
+    rejection = r"opencode run \[message"  # it prints only its help
+    noise = r"^timestamp="
     folder_bound = logs_on_failure = True
     denial = r"unavailable tool|a rule which prevents you|rejected permission"
 
@@ -1647,6 +1996,7 @@ class OpenCode(Agent):
     def arguments(cls, launch: Launch) -> list[str]:
         return [
             *("run", *launch.extra, "--format", "json", "--dir", launch.cwd),
+            *("--print-logs", "--log-level", "ERROR"),  # its retries show nowhere else
             *cls.access_flags(launch),
             *option("-m", launch.model),
             *option("--session", launch.session),
@@ -1657,25 +2007,55 @@ class OpenCode(Agent):
     def access_flags(launch: Launch) -> list[str]:
         if launch.access == "full":
             return ["--auto"]
-        permission: Json = dict.fromkeys(("read", "grep", "glob", "list"), "allow")
+        root, links = launch.project[-1], launch.links_out(launch.project[-1])
+        launch.refuse_links(
+            (link for link in links if os.path.dirname(link) not in launch.project), "AGENTS.md"
+        )
+        # Its folder is the whole repository: it names files from the root, and follows links.
+        top = root if os.path.exists(os.path.join(root, ".git")) else os.sep
+
+        def rules(folder: str, denied: Iterable[str]) -> Json:
+            inside, *out = (os.path.relpath(p, top).replace(os.sep, "/") for p in (folder, *denied))
+            allowed = {"*": "allow"} if folder == root else {"*": "deny", f"{inside}/*": "allow"}
+            return allowed | {link + end: "deny" for link in out for end in ("", "/*")}
+
+        permission = {
+            "read": rules(root, links),
+            **dict.fromkeys(("grep", "glob", "list"), "allow"),
+        }
         if launch.access == "edit":
-            permission["edit"] = OpenCode.edit_rules(launch.cwd)
+            permission["edit"] = rules(launch.project[0], links)
         name = f"ai-cli-{new_id()}"  # no config file can have added rules under this name
         config = parse_object(os.fsencode(launch.env.get("OPENCODE_CONFIG_CONTENT", "")))
         agent = {"mode": "primary", "permission": {"*": "deny", **permission}}
         config["agent"] = {**pick(config, dict, "agent"), name: agent}
-        launch.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
-        return ["--agent", name]
+        launch.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config | OpenCode.distrust(launch))
+        return ["--pure", "--agent", name]
 
     @staticmethod
-    def edit_rules(cwd: str) -> Json | str:
-        """OpenCode takes the whole repository for its folder, and names files from its root."""
-        root = cwd = os.path.realpath(cwd)
-        while not os.path.exists(os.path.join(root, ".git")) and os.path.dirname(root) != root:
-            root = os.path.dirname(root)
-        if root == cwd or not os.path.exists(os.path.join(root, ".git")):
-            return "allow"
-        return {"*": "deny", os.path.relpath(cwd, root).replace(os.sep, "/") + "/*": "allow"}
+    def distrust(launch: Launch) -> Json:
+        """Keep out the project's settings, and all plugins and servers. Returns more settings."""
+        # A second loader imports plugins whatever it is told, but stops at a bad URL in this
+        # folder, which it reads first. It would install packages there if it could write.
+        stop = json.dumps({"$schema": "https://opencode.ai/config.json", "plugin": ["file:///%2F"]})
+        name = f"opencode-{new_id()}"
+        launch.settings_file(f"{name}/.gitignore", "")
+        own = os.path.dirname(launch.settings_file(f"{name}/opencode.json", stop))
+        os.chmod(own, 0o500)
+        launch.env.update(OPENCODE_DISABLE_PROJECT_CONFIG="1", OPENCODE_CONFIG_DIR=own)
+        home = os.path.join(
+            launch.env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "opencode"
+        )
+        configs = [os.path.join(home, name) for name in list_folder(home) if ".json" in name]
+        texts = joined_files([*configs, launch.env.get("OPENCODE_CONFIG", "")])
+        servers = {}
+        if '"mcp"' in texts + launch.env.get(
+            "OPENCODE_CONFIG_CONTENT", ""
+        ):  # asking takes a second
+            servers = pick(parse_object(launch.ask("debug", "config", "--pure")[1]), dict, "mcp")
+        told = [os.path.join(home, "AGENTS.md"), *launch.instructions("AGENTS.md", "CLAUDE.md")]
+        off = {name: {"enabled": False} for name in servers}
+        return {"formatter": False, "lsp": False, "instructions": told, "mcp": off}
 
     @classmethod
     def session_problem(cls, launch: Launch) -> str:
@@ -1705,11 +2085,19 @@ class OpenCode(Agent):
             self.read_step(part, pick(part, str, "reason"))
         elif kind == "error":
             name, data = pick(event, str, "error", "name"), dig(event, "error", "data")
-            self.finish(
-                False,
-                pick(data, str, "message") or name,
-                f"{name} status {pick(data, int, 'statusCode')}",
+            kind = (
+                "auth"
+                if name == "ProviderAuthError"
+                else STATUS_KINDS.get(pick(data, int, "statusCode"), "")
             )
+            self.finish(False, pick(data, str, "message") or name, kind)
+
+    def read_stderr(self, line: str) -> None:
+        failed = re.search(
+            r'message="stream error".* small=false .*error\.error="?(?:AI_\w+: )?(.*)', line
+        )
+        if failed and "ended" not in self.facts:
+            self.retry(failed[1].strip().removesuffix('"'))
 
     def read_tool(self, call_id: str, tool: str, state: Any) -> None:
         status = pick(state, str, "status")
@@ -1788,7 +2176,7 @@ class Backend:
         self.adapter = AGENTS.get(name, PlainText)  # a new agent's flags are all in its command
         self.command: list[str] = entry.get("command", [name])
         self.extra: list[str] = self.command[1:] + entry.get("args", [])
-        self.env: dict[str, str] = entry.get("env", {})
+        self.env: dict[str, str | None] = entry.get("env", {})  # None unsets a variable
         self.max_parallel: int = entry.get("max_parallel", 0)
 
     def check(self, entry: Any) -> None:
@@ -1802,9 +2190,10 @@ class Backend:
                 shape = {list: "a list", dict: "an object", int: "a number above 0", str: "text"}
                 raise Error(f"{key} must be {shape[fields[key]]}")
         env = entry.get("env", {})
-        words = [*entry.get("command", []), *entry.get("args", []), *env, *env.values()]
+        words = [*entry.get("command", []), *entry.get("args", []), *env]
+        words += [value for value in env.values() if value is not None]
         if not all(isinstance(word, str) and "\0" not in word for word in words):
-            raise Error("command, args and env may hold only text")
+            raise Error("command, args and env may hold only text, or in env null")
         if not all(re.fullmatch(r"[^=]+", key) for key in env):
             raise Error("a name in env is empty or has an = in it")
         if not self.built_in and not entry.get("command"):
@@ -1816,7 +2205,7 @@ class Backend:
         """Find the program without running it, and report it as `doctor` does."""
         variable = f"{self.name.upper()}_CLI_NAME"
         override = os.environ.get(variable, "") if self.built_in else ""
-        command = override or os.path.expanduser(self.command[0])
+        command = os.path.expanduser(override or self.command[0])
         local = os.path.expanduser(os.path.join("~", f".{self.name}", "local", self.name))
         found: Json = {"configuredCommand": command, "resolvedPath": None, "available": False}
         found["lookup"] = "env" if override else "path"
@@ -1842,7 +2231,12 @@ class Backend:
             path.insert(0, beside)
         elif (node := find_program("node", program_folders())) and not find_program("node", path):
             path.append(os.path.dirname(node))
-        env = {**os.environ, "PATH": os.pathsep.join(path), "PWD": cwd, **self.env}
+        env = {**os.environ, "PATH": os.pathsep.join(path), "PWD": cwd}
+        for name, value in self.env.items():
+            if value is None:
+                env.pop(name, None)
+            else:
+                env[name] = os.path.expanduser(value) if value.startswith("~/") else value
         launch = Launch(program, env, cwd)
         launch.extra = self.extra
         return launch
@@ -1853,15 +2247,16 @@ class Backend:
         installed = [name for name in AGENTS if Backend(name, {}).locate()["available"]]
         others = f", or give the model of an installed agent ({', '.join(installed)})"
         return (
-            f"The program {quote(command)} was not found; install it with `{self.adapter.install}` "
-            f"or set {self.name.upper()}_CLI_NAME to its full path{others if installed else ''}."
+            f"The program {quote(command)} was not found; install it with "
+            f"`{self.adapter.install()}` or set {self.name.upper()}_CLI_NAME to its full path"
+            f"{others if installed else ''}."
         )
 
 
 def config_path() -> str:
     if chosen := os.environ.get("AI_CLI_CONFIG_PATH"):
         return absolute(chosen)
-    base = os.environ.get("XDG_CONFIG_HOME", "")
+    base = os.path.expanduser(os.environ.get("XDG_CONFIG_HOME", ""))
     base = base if os.path.isabs(base) else os.path.expanduser(os.path.join("~", ".config"))
     return os.path.join(base, "ai-cli", "config.json")
 
@@ -1928,8 +2323,20 @@ class Config:
             raise Error(f"{quote(model)} is not a model name; `models` lists some.")
         if model in self.agents or model in AGENTS:
             return model
-        prefixed = (a.name for a in AGENTS.values() if a.prefix and model.startswith(a.prefix))
-        return next(prefixed, Claude.name)
+        return next((agent.name for agent in AGENTS.values() if agent.takes(model)), Claude.name)
+
+    def spelling(self, model: str) -> str:
+        """A name in the letter case that its owner knows. One that no one claims stays as it is."""
+        known, lower = [*self.aliases, *self.agents, *AGENTS, *catalogue()], model.strip().lower()
+        if model in known:
+            return model
+        for name in known:
+            if name.lower() == lower:
+                return name
+        for agent in AGENTS.values():
+            if agent.takes(lower):  # after the prefix, a provider's own names may have capitals
+                return agent.prefix + model.strip()[len(agent.prefix) :] if agent.pattern else lower
+        return lower if lower.startswith("claude-") else model
 
     def check_effort(self, model: str, effort: str) -> str:
         agent = AGENTS.get(self.route(model), PlainText)
@@ -1961,6 +2368,7 @@ class Config:
             raise Error(f"{quote(key)} is unknown or blank; use model and reasoning_effort.")
         if model in self.aliases:
             raise Error(f"{quote(model)} is itself an alias; name the model that it stands for.")
+        model = self.spelling(model)
         listed = {"name": name, "resolvesTo": model, "agent": self.route(model)}
         return {**listed, **present(defaultReasoningEffort=self.check_effort(model, effort))}
 
@@ -1981,6 +2389,7 @@ class Config:
 
     def resolve(self, model: str) -> tuple[str, str]:
         """Expand an alias into a model and its default effort."""
+        model = self.spelling(model)
         alias = self.alias(model) if model in self.aliases else {}
         return alias.get("resolvesTo", model), alias.get("defaultReasoningEffort", "")
 
@@ -1989,14 +2398,18 @@ class Config:
 
 STORE_FORMAT = 2  # in every record, so that a later format can tell which to migrate
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
-BATCH_BYTES = 64 * 1024  # of log, between two saves of the summary
+BATCH_BYTES, BATCH_LINES = 64 * 1024, 500  # of log, between two looks at the run
+LONGEST_LOGS = 2048 * MB
 KEY_STEM = LONGEST_NAME - 33  # what is kept of a key that needs a hash
 KNOWN_FOLDERS: dict[tuple[str, int], str] = {}  # spares a server the search for a pid
+BOOKMARKS: dict[object, tuple[int, int]] = {}  # for each paged answer: an offset, and its byte
 
 
 def state_path(*names: str) -> str:
-    default = os.path.expanduser(os.path.join("~", ".local", "state", "ai-cli"))
-    return os.path.join(absolute(os.environ.get("AI_CLI_STATE_DIR") or default), *names)
+    chosen = os.environ.get("AI_CLI_STATE_DIR", "").strip()
+    return os.path.join(
+        absolute(chosen or os.path.join(own_home(), ".local", "state", "ai-cli")), *names
+    )
 
 
 @contextmanager
@@ -2033,7 +2446,7 @@ def failure(kind: str, message: str, exit_code: int | None) -> Json:
 
 class UnknownRun(Error):
     def __init__(self, pid: int) -> None:
-        super().__init__(f"No run has the pid {pid}; list the runs to find the right one.")
+        super().__init__(f"PID {pid} not found; list the runs to find the right one.")
 
 
 class LogTail:
@@ -2055,12 +2468,23 @@ class LogTail:
         with open(self.path, "rb") as file:
             file.seek(self.position)
             end = min(self.position + BATCH_BYTES, length)
-            while self.position < end and (line := file.readline(self.longest)):
+            for _ in range(BATCH_LINES):
+                if self.position >= end or not (line := file.readline(self.longest)):
+                    return
                 self.size = self.position + len(line)
                 if not (line.endswith(b"\n") or len(line) == self.longest or final):
                     return
                 self.position = self.size
                 yield line
+
+    def skip_backlog(self) -> int:
+        """If far behind, go to the last few lines. Returns how much was passed over."""
+        length, before = file_size(self.path), self.position
+        if length - before > MB:
+            with open(self.path, "rb") as file:
+                file.seek(length - 1024)
+                self.position = self.size = length - 1024 + len(file.readline(1024))
+        return self.position - before
 
 
 class Fold:
@@ -2091,6 +2515,14 @@ class Fold:
         self.transcript.flush(final)
         self.stamp()
 
+    def skip_backlog(self) -> None:
+        """A stopped run must end at once, however much of its output is still unread."""
+        self.stderr.skip_backlog()
+        if skipped := self.stdout.skip_backlog():
+            note = f"\n[{skipped // MB} MB of output were not read; see {self.stdout.path}]\n"
+            self.transcript.say(note.strip())
+            self.transcript.set_answer(note, append=True)
+
     def stamp(self) -> None:
         """Note where in the log each event arose, so that peek can tell old from new."""
         for event in self.transcript.events[self.stamped :]:
@@ -2103,6 +2535,8 @@ class Fold:
         lines = (compact({"kind": event["kind"], "ts": seen, **event}) for event in held.events)
         events = b"".join(line + b"\n" for line in lines)
         answer, restarted = "".join(held.answer).encode(errors="replace"), held.answer_restarted
+        if held.events:
+            self.facts["doing"] = one_line(describe_event(held.events[-1]), 200)
         held.events, held.answer, held.answer_restarted, self.stamped = [], [], False, 0
         if restarted:
             self.facts.pop("answer.txt", None)
@@ -2257,6 +2691,8 @@ class Run:
             replace_file(self.path("meta.json"), compact({**meta, **outcome}))
         for name in ("bell", "queued", "stop"):
             remove_file(self.path(name))
+        if self.id and os.path.exists(settings := state_path("settings", self.id)):
+            remove_folder(settings)
 
     def request_stop(self) -> None:
         try:
@@ -2311,10 +2747,18 @@ class Run:
         return facts
 
     def answer(self, offset: int = 0, limit: int | None = None) -> str:
-        """Part of the answer, counted in code points."""
-        with io.TextIOWrapper(self.open("answer.txt"), "utf-8", "replace", newline="") as text:
-            while offset and (skipped := len(text.read(min(offset, MB)))):
-                offset -= skipped
+        """Part of the answer, counted in code points. A page begins where the last one did."""
+        key = (self.address, file_size(self.path("answer.txt"))) if self.last_outcome else None
+        known, position = BOOKMARKS.get(key, (0, 0))
+        if known > offset:
+            known = position = 0
+        with self.open("answer.txt") as file:
+            file.seek(position)
+            text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+            while known < offset and (skipped := text.read(min(offset - known, MB))):
+                known, position = known + len(skipped), position + len(skipped.encode())
+            if key and offset:
+                BOOKMARKS[key] = known, position
             return text.read(limit)
 
     def events(self, position: int = 0) -> Iterator[tuple[Json, int]]:
@@ -2456,7 +2900,11 @@ def remove_run(run: Run) -> bool:
 def remove_debris() -> None:
     """Clear what a killed launch or cleanup left, and the folders that hold no runs."""
     with store_lock():
-        active_runs()  # drops the tickets of those that have ended
+        going = {run.id for run in active_runs()}  # which drops the tickets of the others
+        for name in set(list_folder(state_path("settings"))) - going:
+            with suppress(OSError):  # a new one's run may be about to be published
+                if os.stat(path := state_path("settings", name)).st_mtime < time.time() - 600:
+                    remove_folder(path)
         for folder in list(run_folders()):
             unborn = not any(os.path.exists(f"{folder}/{n}.json") for n in ("run", "meta"))
             trash = re.search(r"\d\.removed-[0-9a-f]{16}$", folder)
@@ -4024,6 +4472,9 @@ class Supervisor:
             pid = detach(taken=lambda pid: any(pid_folders(pid)))
             self.run = Run(state_path("cwds", job["record"]["cwdKey"], str(pid)), job["record"])
             self.run.record.update(pid=pid, startTime=timestamp(time.time()))
+            self.run.record.update(
+                present(bound=len(self.run.marker.ids) == 1 and dies_with_client())
+            )
             self.fold = Fold(self.run)
             try:
                 self.publish()
@@ -4042,8 +4493,7 @@ class Supervisor:
         lock_file(self.lock, shared=False, block=True)
         logs = {"stdoutPath": run.path("stdout.log"), "stderrPath": run.path("stderr.log")}
         meta = {**run.record, **logs, "prompt": self.job.pop("prompt"), "status": "running"}
-        empty = ["queued", "stdout.log", "stderr.log", *(["unread"] if self.job["awaited"] else [])]
-        for name in empty:
+        for name in ("queued", "stdout.log", "stderr.log", "unread"):
             append_file(run.path(name))
         append_file(run.path("stdin.txt"), self.job.pop("stdin"))
         append_file(run.path("summary.json"), compact({"final": False}))
@@ -4069,10 +4519,7 @@ class Supervisor:
             return
         run, argv = self.run, self.job["argv"]
         try:
-            with (
-                open(run.path("stdin.txt"), "rb") as stdin,
-                open(run.path("stdout.log"), "ab") as stdout,
-            ):
+            with run.open("stdin.txt") as stdin, open(run.path("stdout.log"), "ab") as stdout:
                 pid = self.tree.start(
                     argv, self.job["env"], run.cwd, [stdin.fileno(), stdout.fileno(), 2]
                 )
@@ -4092,8 +4539,13 @@ class Supervisor:
             ending = self.wait_in_queue() or self.watch()
         except Error as error:
             ending = failure("agent", str(error), 1)
+        if not isinstance(ending, int):
+            self.fold.skip_backlog()
         while self.catch_up(final=True):
-            pass
+            if isinstance(ending, int) and (stopped := self.stop_request()) and self.is_behind():
+                self.stop_everything()
+                self.fold.skip_backlog()
+                ending = stopped
         self.fold.flush(final=True)
         self.fold.facts["final"] = True
         self.save()
@@ -4106,6 +4558,11 @@ class Supervisor:
         os.close(self.lock)
         self.tree.release()
         wake_queue()
+
+    def is_behind(self) -> bool:
+        return any(
+            file_size(log.path) - log.position > MB for log in (self.fold.stdout, self.fold.stderr)
+        )
 
     def stop_request(self) -> Json | None:
         if self.run.has("stop"):
@@ -4148,7 +4605,10 @@ class Supervisor:
             if output or not self.has_finished():
                 last_busy = self.clock
             quiet = self.clock - last_output
-            stopped, limit = stopped or self.session_failure(), self.over_limit(quiet)
+            stopped, limit = (
+                stopped or self.session_failure() or self.flood(),
+                self.over_limit(quiet),
+            )
             lingering = limit or self.clock - last_busy > LINGER_SECONDS
             if lingering and self.has_finished() and not stopped:
                 self.tree.stop_sparing_nested(bool(self.run.nested_runs()))
@@ -4179,8 +4639,18 @@ class Supervisor:
     def over_limit(self, quiet: float) -> Json | None:
         for name, spent in (("max_seconds", self.clock), ("idle_seconds", quiet)):
             if spent > (limit := self.run.record.get(name, FOREVER)):
-                return failure("timeout", f"The run was stopped at its {name} of {limit:g}.", 143)
+                message = f"The run was stopped at its {name} of {limit:g}."
+                if reason := self.fold.facts.get("retrying"):
+                    message += f" The agent was retrying: {reason}"
+                return failure("timeout", message, 143)
         return None
+
+    def flood(self) -> Json | None:
+        if file_size(self.fold.stdout.path) + file_size(self.fold.stderr.path) <= LONGEST_LOGS:
+            return None
+        return failure(
+            "agent", f"The run was stopped when its logs passed {LONGEST_LOGS // MB} MB.", 143
+        )
 
     def catch_up(self, final: bool) -> bool:
         if output := self.fold.advance(final):
@@ -4209,7 +4679,11 @@ class Supervisor:
         facts = self.fold.facts
         if wrong := self.session_failure():
             return wrong
-        if code == 0 and (facts.get("ended") or not self.run.adapter.has_end_marker):
+        if (
+            code == 0
+            and not facts.get("skipped")
+            and (facts.get("ended") or not self.run.adapter.has_end_marker)
+        ):
             return {"status": "completed", "exitCode": 0}
         if -code in STOP_SIGNALS:
             self.stop_everything()
@@ -4218,8 +4692,22 @@ class Supervisor:
             self.tree.stop_sparing_nested(bool(self.run.nested_runs()))
             return failure("agent", f"The agent died of signal {-code}.", 1)
         error = self.run.diagnose(facts, code)
+        error["message"] = self.version_problem() or error["message"]
         disk = "" if self.saving else " The disk may be full: the store could not be written."
         return failure(error["kind"], error["message"] + disk, code)
+
+    def version_problem(self) -> str:
+        """If the CLI rejected one of our flags because it is old, what to tell the user."""
+        agent = AGENTS.get(self.run.agent)
+        if (
+            agent
+            and not self.fold.stdout.size
+            and re.search(agent.rejection, self.run.tail("stderr.log", 16384))
+        ):
+            with suppress(Error, OSError):
+                launch = Launch(self.job["program"], self.job["env"], self.run.cwd)
+                return agent.too_old(launch.ask("--version")[1].decode(errors="replace"))
+        return ""
 
 
 ENTRIES: Json = {"supervise": supervise, "rescue": rescue}
@@ -4367,8 +4855,9 @@ def enclosing_run() -> Marker:
 class Plan:
     """Settles one thing after another about a new run. Only `start` changes anything."""
 
-    def __init__(self, arguments: Json) -> None:
+    def __init__(self, arguments: Json, remote: bool) -> None:
         self.given = arguments
+        self.remote = remote  # an MCP client, whose folder and streams are not ours
         self.record: Json = {"format": STORE_FORMAT}
         self.source = self.find_source()
         self.reviewing = "review" in arguments
@@ -4398,9 +4887,11 @@ class Plan:
         folder = self.given.get("workFolder") or pick(self.carried, str, "workFolder")
         if not folder:
             raise UsageError("workFolder is missing; give the folder in which the agent works.")
+        if self.remote and not os.path.isabs(os.path.expanduser(folder)):
+            raise UsageError(f"workFolder is {quote(folder)}; give its full path.")
         if not os.path.isdir(folder := absolute(folder)):
             raise Error(
-                f"The work folder {quote(folder)} is not a folder; create it or fix the path."
+                f"The work folder {quote(folder)} does not exist; create it or fix the path."
             )
         return folder
 
@@ -4409,7 +4900,16 @@ class Plan:
         if prompt and path:
             raise UsageError("Give either prompt or prompt_file, not both.")
         if path:
-            prompt = read_text(os.path.join(self.folder, path), "prompt file", LONGEST_PROMPT)
+            path = os.path.join(self.folder, os.path.expanduser(path))
+            if (
+                self.remote
+                and os.path.exists(path)
+                and (not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/")))
+            ):
+                raise UsageError(
+                    f"The prompt file {path} is not a plain file; give one, or use prompt."
+                )
+            prompt = read_text(path, "prompt file", LONGEST_PROMPT)
         elif not prompt and not self.reviewing:
             raise UsageError(
                 "The prompt is missing or blank; give its text, or a file that holds it."
@@ -4468,7 +4968,12 @@ class Plan:
         marker = f"{access}:{deepest}:{'.'.join([*parent.ids, new_id()])}"
         self.record.update(access=access, marker=marker)
 
-    def start(self, awaited: bool) -> Run:
+    def start(self) -> Run:
+        if is_root() and is_foreign(os.path.realpath(state_path())):
+            raise Error(
+                f"The store {state_path()} is another user's, whom root's files would lock out; "
+                "run as that user, or set AI_CLI_STATE_DIR."
+            )
         launch, base = self.backend.launch(self.folder), self.given.get("base", "")
         wanted = base or self.given.get("worktree")
         # Forks of one session may each ask for a worktree of their own, and work side by side.
@@ -4477,13 +4982,13 @@ class Plan:
                 if old.has_work and self.stays_in(old):
                     if not old.exists:
                         restore_checkout(old)
-                    return start_supervisor(self.job(launch, awaited, old))
+                    return start_supervisor(self.job(launch, old))
             # Nothing is left of it. Work that was kept from the user's files stays so.
             wanted = wanted or bool(self.carried and not self.reviewing)
         if not wanted:
-            return start_supervisor(self.job(launch, awaited))
+            return start_supervisor(self.job(launch))
         with new_worktree(self.folder, base) as worktree:
-            return start_supervisor(self.job(launch, awaited, worktree))
+            return start_supervisor(self.job(launch, worktree))
 
     def stays_in(self, worktree: Worktree) -> bool:
         """Only a bare session may move to another repository. A follow-up or review may not."""
@@ -4509,17 +5014,24 @@ class Plan:
         empty = [path for path in submodules if not list_folder(os.path.join(worktree.path, path))]
         self.record.update(worktree=worktree.record, **present(empty_submodules=empty[:20]))
 
-    def job(self, launch: Launch, awaited: bool, worktree: Worktree | None = None) -> Json:
+    def job(self, launch: Launch, worktree: Worktree | None = None) -> Json:
         record = self.record
         if worktree:
             self.enter(worktree, launch)
         launch.model = self.backend.adapter.model_flag(record.get("resolved_model", ""))
         launch.model = launch.model if self.backend.built_in else ""
         launch.effort, launch.access = record.get("effort", ""), record["access"]
-        launch.scratch = state_path("settings")
+        launch.scratch = state_path("settings", Marker(record["marker"]).ids[-1])
+        agent = self.backend.adapter
+        # Old releases take every flag, and yet do not hold the level.
+        if launch.access != "full" and (
+            old := agent.too_old(agent.installed_version(launch.program))
+        ):
+            raise Error(old)
         text = self.review_text() if self.reviewing else self.continue_session(launch)
         if worktree and any(names_folder(text, name) for name in (worktree.root, self.folder)):
             text += WORKTREE_NOTE.format(root=worktree.root, path=worktree.path)
+        launch.text, launch.composed = text, self.reviewing or "handoff_from" in record
         argv = safe_command([launch.program, *self.backend.adapter.arguments(launch)])
         launch.env[MARKER_VARIABLE] = record["marker"]
         if launch.env.get("AI_CLI_STATE_DIR"):  # a relative one would move with the folder
@@ -4533,8 +5045,8 @@ class Plan:
             cwdKey=file_key(os.path.realpath(self.folder)),
             title=one_line(self.prompt, 60) or f"Review run {record.get('review_of')}",
         )
-        stdin = text.encode(errors="replace")
-        job = {"record": record, "argv": argv, "env": launch.env, "awaited": awaited}
+        stdin = launch.text.encode(errors="replace")
+        job = {"record": record, "argv": argv, "env": launch.env, "program": launch.program}
         return {**job, "prompt": text if self.reviewing else self.prompt, "stdin": stdin}
 
     def review_text(self) -> str:
@@ -4586,14 +5098,13 @@ class Call:
     """One request in progress, and what its caller can bear. This one is the library's."""
 
     room: int | None = None  # bytes for the reply
-    patience = FOREVER  # seconds that `run` may wait
     tick = 2.0  # seconds between two reports
-    shows_results = True
 
     def __init__(self, own_runs: dict[int, str] | None = None) -> None:
         import queue
 
         self.own_runs = own_runs  # a server's: the address of each run that it started
+        self.read: list[Run] = []  # those whose whole result is in the reply
         self.cancelled = False  # no reply is wanted
         self.hurried = False  # the reply is wanted now
         self.wake_up: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
@@ -4601,6 +5112,15 @@ class Call:
     def started(self, run: Run) -> None:
         if self.own_runs is not None:
             self.own_runs[run.pid] = run.address
+
+    def patience(self, otherwise: float) -> float:
+        """Seconds to wait if no timeout is given."""
+        return otherwise
+
+    def delivered(self) -> None:
+        """The reply has reached the caller, so cleanup may now take the runs in it."""
+        for run in self.read:
+            remove_file(run.path("unread"))
 
     def report(self, runs: list[Run]) -> None:
         """Show that a long call is still going."""
@@ -4703,7 +5223,9 @@ class Param:
         only: str = "",  # "mcp" or "shell"
         shell_about: str = "",  # where what a model is told would mislead a person
         never_empty: bool = False,  # in the shell, where an empty value otherwise counts as none
+        zero_counts: bool = False,  # elsewhere, where 0 is otherwise a client's way to leave it out
     ) -> None:
+        self.zero_counts = zero_counts
         self.name, self.kind, self.about, self.required = name, kind, about, required
         self.choices, self.within, self.only = choices, within, only
         self.shell_about, self.never_empty = shell_about or about, never_empty or bool(choices)
@@ -4713,30 +5235,63 @@ class Param:
     def schema(self) -> Json:
         return {**self.KINDS[self.kind][0], **present(enum=self.choices, description=self.about)}
 
-    def check(self, value: Any, label: str) -> Any:
-        """Return the value as handlers get it. Blank text is the same as none."""
+    @property
+    def item(self) -> Param | None:
+        """If it takes a list, what each item is."""
+        return Param(self.name, self.kind[:-1]) if self.kind.endswith("s") else None
+
+    def from_text(self, text: str) -> Any:
+        """The shell has only text, and some clients send all so. `check` refuses the rest."""
+        if self.kind in ("text", "prose"):
+            return text
+        with suppress(ValueError):
+            value = parse_json(text.strip().lower() if self.kind == "flag" else text.strip())
+            if self.kind != "texts" or isinstance(value, list):
+                return value
+        if self.kind == "pids":
+            return re.split(r"[\s,]+", text.strip("[] ")) if text.strip() else None
+        with suppress(ValueError):
+            return text if self.item else finite(text)  # such as .5
+        return text
+
+    def check(self, value: Any, label: str, lenient: bool) -> Any:
+        """Return the value as handlers get it, or None if it counts as not given.
+
+        Clients that must fill in every argument send 0 and empty values, which is to be `lenient`.
+        """
+        given = value
+        if isinstance(value, str):
+            value = self.from_text(value) if value.strip() else None
+        zero = type(value) in (int, float) and self.zero_counts
+        if value is None or (lenient and not value and not zero):
+            return None
+        if self.item:
+            items = value if isinstance(value, (list, tuple)) else [value]
+            checked = (self.item.check(item, f"Each of {label}", False) for item in items)
+            return [item for item in checked if item is not None] or None
         if self.choices and value not in self.choices:
             hint = suggestion(str(value)[:50], self.choices, f"use {', '.join(self.choices)}.")
             raise UsageError(f"{label} cannot be {quote(value)}; {hint}")
         if self.kind in ("text", "prose") and isinstance(value, str):
             if "\0" in value and self.kind == "text":
                 raise UsageError(f"{label} has a NUL character in {quote(value)}; remove it.")
-            return value if value.strip() else None
-        if self.kind == "flag" and isinstance(value, bool):
             return value
-        if self.kind == "pids" and isinstance(value, (list, tuple)) and value:
-            return [Param("pid", "pid").check(item, f"Each of {label}") for item in value]
-        if self.kind == "texts" and isinstance(value, (list, tuple)):
-            items = [Param("text", "text").check(item, f"Each of {label}") for item in value]
-            return list(filter(None, items)) or None
+        if self.kind == "flag" and value in (True, False):
+            return bool(value)
+        return self.check_number(value, f"{label} must be {self.wanted()}, not {quote(given)}.")
+
+    def check_number(self, value: Any, complaint: str) -> float:
         low, high = (1, 2**53) if self.kind == "pid" else self.within
         numeric = self.kind in ("number", "whole", "pid") and type(value) in (int, float)
         if numeric and low <= value <= high and (self.kind == "number" or value == int(value)):
-            return value if self.kind == "number" else int(value)
-        wanted = self.KINDS[self.kind][1]
-        if self.kind in ("number", "whole"):
-            wanted += f" from {low:g} " + (f"to {high:g}" if high < 2**53 else "up")
-        raise UsageError(f"{label} must be {wanted}, not {quote(value)}.")
+            return float(value) if self.kind == "number" else int(value)
+        raise UsageError(complaint)
+
+    def wanted(self) -> str:
+        (low, high), words = self.within, str(self.KINDS[self.kind][1])
+        if self.kind not in ("number", "whole"):
+            return words
+        return f"{words} from {low:g} " + (f"to {high:g}" if high < 2**53 else "up")
 
 
 class Operation:
@@ -4767,18 +5322,20 @@ class Operation:
     def perform(self, call: Call, given: Json, side: str = "mcp") -> Any:
         params = {param.name: param for param in self.params_for(side)}
         for name in given:
-            # To ignore a shell's option here would widen the call, as with cleanup's pids.
+            # To ignore a shell's option here could widen the call.
             if name not in params and (self.strict or any(p.name == name for p in self.params)):
-                hint = suggestion(name[:50], params, "leave it out.")
+                flag = f"--{name.replace('_', '-')}"
+                meant = next((p.name for p in params.values() if flag in p.flags), name[:50])
+                hint = suggestion(meant, params, "leave it out.")
                 raise UsageError(f"{self.tool} has no argument {quote(name)}; {hint}")
         arguments = {}
         for name, param in params.items():
             label = param.flags[0] if side == "shell" else name
-            value = None if given.get(name) is None else param.check(given[name], label)
+            value = param.check(given.get(name), label, lenient=side != "shell")
             if value is not None:
                 arguments[name] = value
             elif param.required:
-                raise UsageError(f"{label} is missing; give {Param.KINDS[param.kind][1]}.")
+                raise UsageError(f"{label} is missing; give {param.wanted()}.")
         return self.handler(call, arguments)
 
 
@@ -4789,6 +5346,9 @@ VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
 
 
 # === 16. Results =================================================================================
+
+BOUND_WARNING = "This client keeps its processes in a Windows job, so the run ends when it closes."
+LOG_TAIL, VERBOSE_LOG_TAIL = 500, MB  # characters of each raw log
 
 
 class Result:
@@ -4806,7 +5366,12 @@ class Result:
         self.has_output = self.answered or bool(self.tools or present(**extra))
         failed = self.outcome["status"] == "failed"
         raw = not self.has_output or (failed and run.adapter.logs_on_failure)
-        self.logs = {name: run.tail(f"{name}.log", room) for name in ("stdout", "stderr") if raw}
+        self.log_tail = min(VERBOSE_LOG_TAIL if verbose else LOG_TAIL, room or sys.maxsize)
+        self.logs = {
+            name: run.tail(f"{name}.log", self.log_tail * 4 + 4)
+            for name in ("stdout", "stderr")
+            if raw
+        }
         self.prompt = run.prompt() if verbose else ""
         self.changes = run.read("changes.json") if run.last_outcome else {}
         self.rest = self.details(failed)
@@ -4822,6 +5387,8 @@ class Result:
             rest.update(
                 present(
                     queued=run.has("queued"),
+                    warning=run.record.get("bound") and BOUND_WARNING,
+                    doing=facts.get("doing"),
                     retrying=facts.get("retrying"),
                     background_tasks=facts.get("background_tasks"),
                     wakes_at=time.time() < wake_at < 2**33 and timestamp(wake_at),
@@ -4832,6 +5399,7 @@ class Result:
             rest["duration_sec"] = outcome["duration_sec"]
         return rest | present(
             usage=facts.get("usage"),
+            api_key_source=facts.get("api_key"),
             access=run.marker.access != "full" and run.marker.access,
             denied_tools=facts.get("denied"),
             handoff_from=run.record.get("handoff_from"),
@@ -4868,14 +5436,13 @@ class Result:
             tools = leading(self.tools, cap)
             result["agentOutput"] = self.agent_output(self.message[:cap], tools)
             mark("tools", "stdout.log", tools is not self.tools or not self.all_tools)
-        for name, text in self.logs.items():
-            result[name] = text[max(len(text) - cap, 0) :]
-            unread = self.room is not None and file_size(run.path(f"{name}.log")) > self.room
-            mark(name, f"{name}.log", unread or len(text) > cap)
         result.update(self.rest)
         if "error" in result:
             message = pick(result, str, "error", "message")
             result["error"] = {**result["error"], "message": shorten(message, max(cap, 100))}
+        for name, text in self.logs.items():
+            result[name] = text[max(len(text) - min(cap, self.log_tail), 0) :]
+            mark(name, f"{name}.log", result[name] != text)
         if isinstance(changes := self.changes.get("changes"), list):
             result["changes"] = leading(changes, cap)
             mark("changes", "changes.json", result["changes"] is not changes)
@@ -4922,8 +5489,8 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
         reply = flag(result.outline() for result in results)
     for result, rendered in zip(results, reply, strict=True):
         whole = "agent" in rendered and "next_offset" not in rendered
-        if result.run.last_outcome and whole and call.shows_results and not call.cancelled:
-            remove_file(result.run.path("unread"))
+        if result.run.last_outcome and whole:
+            call.read.append(result.run)
     return reply
 
 
@@ -4975,23 +5542,24 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param("max_seconds", "number", "Stop after this long.", within=(0.001, 2**53)),
     Param("idle_seconds", "number", "Stop after this long silent.", within=(0.001, 2**53)),
     Param("quiet", "flag", "Print just the pid.", "--quiet -q", only="shell"),
-    shell_about="Start an agent in the background. With no prompt given, it is read from stdin. "
+    shell_about="Start an agent in the background. The prompt is read from stdin if none is given, "
+    "or where - is among its words. "
     "Under --wait, Ctrl-C kills the run.",
     strict=True,  # a misspelt `access` must not mean full access
     destructive=True,
 )
 def start_run(call: Call, arguments: Json) -> Json:
-    awaited = arguments.get("wait", False)
-    run = Plan(arguments).start(awaited=awaited or call.own_runs is not None)
+    run = Plan(arguments, remote=call.own_runs is not None).start()
     call.started(run)
-    if awaited:
-        ended = wait_for(call, [run], call.patience)
+    if arguments.get("wait"):
+        ended = wait_for(call, [run], call.patience(FOREVER))
         return render_results(call, [Result(run, call.room)], timed_out=not ended)[0]
     message = f"{run.agent} is working in the background; wait for pid {run.pid} to get its answer."
     return {"pid": run.pid, "status": "started", "agent": run.agent, "message": message} | present(
         queued=run.has("queued"),
         access=run.marker.access != "full" and run.marker.access,
         handoff_from=run.record.get("handoff_from"),
+        warning=run.record.get("bound") and BOUND_WARNING,
     )
 
 
@@ -5072,7 +5640,13 @@ def get_result(call: Call, arguments: Json) -> Json:
     "Wait for runs to end and return their results. At the timeout the unfinished ones have "
     "timed_out and go on: wait again.",
     PIDS,
-    Param("timeout", "number", "Seconds; default 180, 0 for no limit."),
+    Param(
+        "timeout",
+        "number",
+        "Seconds; 0 for no limit. Best left out.",
+        shell_about="Seconds; default 180, 0 for no limit.",
+        zero_counts=True,
+    ),
     Param("any", "flag", "Return as soon as one has ended."),
     VERBOSE,
     Param("check", "flag", "Exit with 1 if a run has failed.", only="shell"),
@@ -5085,7 +5659,10 @@ def wait_for_runs(call: Call, arguments: Json) -> list[Json]:
     if call.room and len(pids) > 400:  # more would not fit in a reply
         raise UsageError(f"pids has {len(pids)} entries; wait for at most 400 at a time.")
     runs = {pid: find_run(pid) for pid in pids}
-    seconds, enough = arguments.get("timeout", 180) or FOREVER, any if arguments.get("any") else all
+    seconds, enough = (
+        arguments.get("timeout", call.patience(180)) or FOREVER,
+        any if arguments.get("any") else all,
+    )
     ended = wait_for(call, list(runs.values()), seconds, enough)
     results = {pid: Result(run, call.room, verbose) for pid, run in runs.items()}
     return render_results(call, [results[pid] for pid in pids], timed_out=not ended)
@@ -5113,7 +5690,7 @@ class Window:
         try:
             self.run = find_run(pid)
         except Error as error:
-            self.error = str(error)
+            self.error = "process not found" if isinstance(error, UnknownRun) else str(error)
             return
         stored = pick(self.run.refresh(), int, "events.jsonl", "size")
         if position is None:  # what the agent wrote before now is old, even if not yet folded
@@ -5262,16 +5839,22 @@ def kill_run(call: Call, arguments: Json) -> Json:
             message = "The run has been told to stop but has not yet; its supervisor may be paused."
             return {"pid": run.pid, "status": "running", "message": message}
         if run.error_kind() == "killed":
-            return {"pid": run.pid, "status": "terminated", "message": "The run was stopped."}
+            message = f"The run was stopped. {KILL_LIMIT}"
+            return {"pid": run.pid, "status": "terminated", "message": message.strip()}
     more = ", and what it left running was stopped" if stop_leftovers_of([run]) else ""
-    return {"pid": run.pid, "status": run.status(), "message": f"The run had already ended{more}."}
+    return {
+        "pid": run.pid,
+        "status": run.status(),
+        "message": f"The run had already ended{more}. {ENDED_KILL_LIMIT}".strip(),
+    }
 
 
 @Operation(
     "cleanup_processes",
     "cleanup",
-    "Delete the ended runs that this server started, results included.",
-    Param("pids", "pids", flags="PID...", only="shell"),
+    "Delete the ended runs that this server started, once their results have been read.",
+    Param("pids", "pids", "Delete these, read or not.", "PID..."),
+    Param("force", "flag", "Unread ones too."),
     Param(
         "older_than",
         "text",
@@ -5279,8 +5862,9 @@ def kill_run(call: Call, arguments: Json) -> Json:
         only="shell",
         never_empty=True,
     ),
-    shell_about="Delete ended runs: all, or those named. Unless named, a run started over MCP or "
-    "with --wait stays until its result has been read.",
+    shell_about="Delete ended runs: all, or those named. One whose result was never delivered "
+    "stays, unless it is named or --force is given.",
+    strict=True,  # a misspelt `pids` must not mean all
     destructive=True,
     idempotent=True,
     openWorld=False,
@@ -5293,7 +5877,7 @@ def clean_up(call: Call, arguments: Json) -> Json:
         runs = oldest_first(map(Run.load, run_folders()))
     else:
         runs = own_runs(call)
-    spare_unread = call.own_runs is None and "pids" not in arguments
+    spare_unread = "pids" not in arguments and not arguments.get("force")
     removed, kept = [], []
     for run in runs:
         with suppress(UnknownRun):
@@ -5343,7 +5927,11 @@ def reason_to_keep(run: Run, spare_unread: bool) -> str:
         return "it is still running"
     if (worktree := Worktree.of(run)) and worktree.exists:
         return "its worktree is still there; discard it first"
-    return "its result has not been read" if spare_unread and run.has("unread") else ""
+    return (
+        "its result has not been read; read it, or use force"
+        if spare_unread and run.has("unread")
+        else ""
+    )
 
 
 # --- Agents, models and aliases ---
@@ -5384,7 +5972,7 @@ def examine(backend: Backend) -> Json:
     """Ask a CLI about itself. What it prints of its login is never shown: it may hold a key."""
     found, agent = backend.locate(), backend.adapter
     if not found["available"]:
-        install = f"Install it: {agent.install}" if agent.install else "Install its program."
+        install = f"Install it: {agent.install()}" if agent.package else "Install its program."
         if found["lookup"] == "env":
             install = f"Fix or unset {backend.name.upper()}_CLI_NAME, which names no program."
         return {**found, "nextStep": found.get("error") or install}
@@ -5396,11 +5984,12 @@ def examine(backend: Backend) -> Json:
         code, output, _ = launch.ask("--version")
         version = re.search(r"\d+(\.\d+)+", output.decode(errors="replace"))
         if code or not version:
-            return {**found, "nextStep": f"It fails to start. Install it again: {agent.install}"}
+            return {**found, "nextStep": f"It fails to start. Install it again: {agent.install()}"}
         logged_in = agent.logged_in(launch)
     except (Error, OSError) as error:
         return {**found, "nextStep": explain(error)}
     step = f"Log in: {agent.login}" if logged_in is False else agent.obstacle(launch) or ready
+    step = agent.too_old(version[0]) or step
     return {**found, "version": version[0], "loggedIn": logged_in, "nextStep": step}
 
 
@@ -5507,7 +6096,7 @@ def fit_lists(call: Call, reply: Json, **lists: Sequence[Any]) -> Json:
 def pathspecs(worktree: Worktree, paths: list[str]) -> Iterator[str]:
     """Paths from the root as `changes` has them, and also from here, as git takes them."""
     for path in paths:
-        full = os.path.realpath(absolute(os.path.expanduser(path)))
+        full = os.path.realpath(absolute(path))
         tops = [
             top for top in (os.path.realpath(worktree.path), worktree.root) if is_within(full, top)
         ]
@@ -5716,6 +6305,12 @@ def act_on_worktree(call: Call, arguments: Json) -> Any:
 # === 18. Library =================================================================================
 
 
+def called(operation: Operation, given: Json) -> Any:
+    reply = operation.perform(call := Call(), given)
+    call.delivered()
+    return reply
+
+
 def run(
     prompt: str | None = None,
     *,
@@ -5736,7 +6331,7 @@ def run(
     """Start a run as the MCP tool does, in the current folder by default. Raises Error."""
     given = dict(locals())
     folder = given.pop("cwd") or (None if follow_up or review else ".")
-    return dict(start_run.perform(Call(), {**given, "workFolder": folder and os.fspath(folder)}))
+    return dict(called(start_run, {**given, "workFolder": folder and os.fspath(folder)}))
 
 
 def wait(
@@ -5744,34 +6339,34 @@ def wait(
 ) -> list[dict[str, Any]]:
     """Wait for runs and return their results. A timeout of 0 is no limit."""
     given = {"pids": pids, "timeout": timeout, "any": any, "verbose": verbose}
-    return list(wait_for_runs.perform(Call(), given))
+    return list(called(wait_for_runs, given))
 
 
 def result(pid: int, *, verbose: bool = False) -> dict[str, Any]:
     """Return a run's result as it stands."""
-    return dict(get_result.perform(Call(), {"pid": pid, "verbose": verbose}))
+    return dict(called(get_result, {"pid": pid, "verbose": verbose}))
 
 
 def kill(pid: int) -> dict[str, Any]:
     """Stop a run, and return when its processes are gone."""
-    return dict(kill_run.perform(Call(), {"pid": pid}))
+    return dict(called(kill_run, {"pid": pid}))
 
 
 def diff(pid: int, *, paths: Sequence[str] = (), stat: bool = False) -> dict[str, Any]:
     """Return the work in a run's worktree that is not applied yet."""
-    return dict(diff_worktree.perform(Call(), dict(locals())))
+    return dict(called(diff_worktree, dict(locals())))
 
 
 def apply(
     pid: int, *, force: bool = False, markers: bool = False, branch: str | None = None
 ) -> dict[str, Any]:
     """Merge the work in a run's worktree into the user's files, all or nothing."""
-    return dict(apply_worktree.perform(Call(), dict(locals())))
+    return dict(called(apply_worktree, dict(locals())))
 
 
 def undo(pid: int, *, markers: bool = False) -> dict[str, Any]:
     """Take back a worktree's last apply."""
-    return dict(undo_worktree.perform(Call(), dict(locals())))
+    return dict(called(undo_worktree, dict(locals())))
 
 
 def discard(
@@ -5779,7 +6374,7 @@ def discard(
 ) -> dict[str, Any]:
     """Free worktrees, and save their work until cleanup."""
     given = {"pids": [pids] if isinstance(pids, int) else pids, "force": force, "landed": landed}
-    return dict(discard_worktrees.perform(Call(), given))
+    return dict(called(discard_worktrees, given))
 
 
 # === 19. JSON-RPC and MCP ========================================================================
@@ -5795,6 +6390,7 @@ NO_METHOD = -32601
 BAD_PARAMS = -32602
 INTERNAL = -32603
 BAD_VERSION = -32022
+MOST_REQUESTS = 256  # in flight
 CLOSING_SECONDS = 2.5  # for the requests that are under way when the input ends
 
 
@@ -5839,6 +6435,11 @@ class Request:
         self.open, self.reached = True, -FOREVER
         self.interruption: bool | None = None  # True: cancelled. False: asked to hurry.
         self.listener: Callable[[bool], None] | None = None
+        self.on_sent: Callable[[], None] | None = None  # called once a result has been written
+
+    @property
+    def client(self) -> str:
+        return pick(self.meta, str, f"{META}clientInfo", "name") or self.server.client_name
 
     def interrupt(self, cancel: bool) -> None:
         self.interruption = self.interruption or cancel
@@ -5868,6 +6469,8 @@ class Request:
                 self.open = False
                 self.server.requests.discard(self)
                 self.deliver(answer and {"jsonrpc": "2.0", "id": self.id, **answer})
+                if self.on_sent and self.server.output and "result" in (answer or {}):
+                    self.on_sent()
                 self.server.lock.notify_all()
 
 
@@ -6025,9 +6628,7 @@ class Server:
     def revision_of(self, request: Request) -> str:
         named = request.meta.get(f"{META}protocolVersion")
         if named is None:
-            if self.legacy_revision or request.method == "ping":
-                return self.legacy_revision
-            raise RpcError(BAD_PARAMS, "Send initialize first, or name the revision in _meta.")
+            return self.legacy_revision  # or none: the npm tools need no `initialize` either
         if named != MODERN and named not in LEGACY:
             data = {"supported": [MODERN, *LEGACY], "requested": clip(named, 100, 1)}
             raise RpcError(BAD_VERSION, f"The revision {quote(named)} is not supported.", data)
@@ -6050,6 +6651,10 @@ class Server:
             }
         request.revision = self.revision_of(request)
         modern = request.revision == MODERN
+        if len(self.requests) > MOST_REQUESTS and request.method != "ping":
+            raise RpcError(
+                INTERNAL, f"{MOST_REQUESTS} requests are in flight; wait for their answers."
+            )
         if request.method == "ping" and not modern:
             return {}
         if request.method == "server/discover" and f"{META}protocolVersion" in request.meta:
@@ -6079,7 +6684,7 @@ class Server:
         # Gemini makes up structuredContent from any text that is JSON, then rejects the result
         # unless that is an object. Given one, it leaves the text alone and shows that to its model.
         first = next(iter(pick(result, list, "content")), None)
-        if self.client_name.startswith("gemini-cli") and pick(first, str, "text")[:1] != "{":
+        if request.client.startswith("gemini-cli") and pick(first, str, "text")[:1] != "{":
             return {"structuredContent": {}, **result}
         return result
 
@@ -6104,6 +6709,8 @@ class Server:
 # === 20. Agent server ============================================================================
 
 REPLY_BYTES = 32_000
+SHORT_WAIT_SECONDS = 50
+PATIENT_CLIENTS = ("claude-code", "codex-mcp-client", "gemini-cli-mcp-client")
 TOOL_LIST_BYTES = 6000  # every conversation pays for it
 
 
@@ -6113,9 +6720,15 @@ class ToolCall(Call):
     def __init__(self, request: Request, own_runs: dict[int, str]) -> None:
         super().__init__(own_runs)
         self.request, self.reports = request, 0
-        # Clients give up after 60 s, or later if they hear progress. The pid must come first.
-        self.patience = 50 if request.token is None else 180
+        self.began = time.monotonic()
         request.listen(self.interrupt)
+
+    def patience(self, otherwise: float) -> float:
+        """Most clients give up after 60 s, progress or not, and would never learn the pid."""
+        client = self.request.client
+        restarts = client == "opencode" and self.request.token is not None  # its clock, on progress
+        seconds = 180 if client in PATIENT_CLIENTS or restarts else SHORT_WAIT_SECONDS
+        return max(seconds - (time.monotonic() - self.began), 0.001)
 
     def report(self, runs: list[Run]) -> None:
         self.reports += 1
@@ -6159,9 +6772,8 @@ class AgentServer(Server):
             raise RpcError(BAD_PARAMS, f"There is no tool {quote(name)}; {hint}")
         if os.environ.get("MCP_CLAUDE_DEBUG") == "true":  # no values: a prompt may hold secrets
             log(f"{name} called with {quote(list(arguments))}")
-        if (path := pick(arguments, str, "prompt_file")).startswith(("/dev/std", "/dev/fd/")):
-            raise UsageError(f"{path} is the server's own stream; give a file, or use prompt.")
-        reply = self.tools[name].perform(ToolCall(request, self.own_runs), arguments)
+        reply = self.tools[name].perform(call := ToolCall(request, self.own_runs), arguments)
+        request.on_sent = call.delivered
         return tool_result(compact(reply).decode())
 
 
@@ -6194,33 +6806,32 @@ PLACEHOLDER = r"\{env:\w+\}|\$\{[\w.]+(:.*)?\}|\$[A-Z]+(_[A-Z]+)+|%[A-Z_]+%"
 SETTING_PREFIXES = ("QCLI_", "QODALIS_CLI_")
 
 
-def parse_env_file(text: str) -> dict[str, str]:
-    escapes = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"'}
-    values = {}
-    for line in text.split("\n"):
-        if not (match := re.match(r"\s*(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=(.*)", line)):
-            continue
-        key, value = match[1], match[2].strip()
-        if quoted := re.match(r'"((?:[^"\\]+|\\.?)*)', value):
-            values[key] = re.sub(r'\\([ntr\\"])', lambda m: escapes[m[1]], quoted[1])
-        elif value.startswith("'"):
-            values[key] = value[1:].partition("'")[0]
-        else:
-            values[key] = re.split(r"\s#", match[2], maxsplit=1)[0].strip()
-    return values
-
-
 def with_env_file(env: Mapping[str, str], path: str | None) -> dict[str, str]:
     """Add an env file's values. The environment wins, under either of a setting's names."""
     path = path or next(
         (v for p in SETTING_PREFIXES if (v := env.get(f"{p}ENV_FILE", "").strip())), ""
     )
-    values = parse_env_file(read_text(os.path.expanduser(path), "env file", MB)) if path else {}
+    text = read_text(os.path.expanduser(path), "env file", MB) if path else ""
+    check_env_file(text, path)
+    values, env = parse_env_file(text), dict(env)
     for name in PROXY_SETTINGS:
-        if any(prefix + name in env for prefix in SETTING_PREFIXES):
-            for prefix in SETTING_PREFIXES:
-                values.pop(prefix + name, None)
-    return {**values, **env}
+        hidden = values if any(env.get(p + name, "").strip() for p in SETTING_PREFIXES) else env
+        for prefix in SETTING_PREFIXES:
+            hidden.pop(prefix + name, None)
+    return {**values, **{name: value for name, value in env.items() if value or name not in values}}
+
+
+def check_env_file(text: str, path: str) -> None:
+    """A line that we skipped or cut could be the one that sets a limit."""
+    setting = rf"(?i)[^#=]*?\b(({'|'.join(SETTING_PREFIXES)})({'|'.join(PROXY_SETTINGS)}))\b"
+    for number, line in enumerate(text.split("\n"), 1):
+        if named := re.match(setting, line):
+            name, _, whole = parse_env_line(line) or ("", "", False)
+            if name != named[1].upper() or not whole:
+                raise Error(
+                    f"Line {number} of {path} cannot be read; "
+                    f"write {named[1].upper()}=value, with one pair of quotes at most."
+                )
 
 
 def normalize_url(given: str, variable: str) -> str:
@@ -6301,7 +6912,7 @@ class ProxyConfig:
         return value.lower() in ("1", "true", "yes", "on")
 
     def patterns(self, name: str) -> list[str]:
-        return [entry.strip() for entry in self.setting(name)[1].split(",") if entry.strip()]
+        return re.findall(r"""[^\s,;"'\[\]]+""", self.setting(name)[1])  # no name has any of these
 
     def milliseconds(self, name: str, default: int) -> int:
         variable, value = self.setting(name)
@@ -6337,13 +6948,13 @@ class ProxyConfig:
                 if not re.fullmatch(r"[a-z0-9_-]*\*?", pattern):
                     yield (
                         f"{quote(pattern)} in {name} will match nothing: tool names are lower "
-                        "case, commas separate them, and only a final * is a wildcard."
+                        "case, and only a final * is a wildcard."
                     )
         known = [prefix + name for prefix in SETTING_PREFIXES for name in PROXY_SETTINGS]
         for name in self.env:
             if name.startswith(SETTING_PREFIXES) and name not in known:
                 yield f"{quote(name)} is not a setting; {suggestion(name, known, 'see --help.')}"
-        if (path := self.env.get("SSL_CERT_FILE")) and not os.path.isfile(path):
+        if (path := self.env.get("SSL_CERT_FILE")) and not os.path.isfile(absolute(path)):
             yield f"SSL_CERT_FILE is {quote(path)}, which does not exist; fix the path."
 
 
@@ -6360,6 +6971,7 @@ TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
 IDLE_SECONDS_FOR_WRITES = 0.8  # a server that closed it just as we sent would leave us in doubt
 MOST_PAGES = 1000
+SYSTEM_ROOTS = "/etc/ssl/cert.pem"
 MOST_REJECTIONS = 4  # for an account, over all starts; the fifth would lock it
 UNKNOWN_OUTCOME = "The call may have run and was not sent again; check before you repeat it."
 
@@ -6482,6 +7094,10 @@ class Pool:
                     self.tls.verify_mode = ssl.CERT_NONE
                 else:
                     self.tls.load_default_certs()
+                    paths = ssl.get_default_verify_paths()
+                    # python.org's macOS build has no roots until its installer step is run.
+                    if not (paths.cafile or paths.capath) and os.path.isfile(SYSTEM_ROOTS):
+                        self.tls.load_verify_locations(SYSTEM_ROOTS)
         connection = http.client.HTTPSConnection(request.host, timeout=seconds, context=self.tls)
         if request.host != self.host:
             login = request.get_header("Proxy-authorization")
@@ -6492,12 +7108,14 @@ class Pool:
 class Exchange:
     """One HTTP request and its reply, within one deadline. Another thread may abort it."""
 
-    def __init__(self, pool: Pool, repeatable: bool = True, opening: bool = False) -> None:
+    def __init__(
+        self, pool: Pool, repeatable: bool = True, opening: bool = False, deadline: float = 0
+    ) -> None:
         config = pool.config
         self.pool, self.url, self.repeatable = pool, config.url, repeatable
         self.setting = "QCLI_CONNECTION_TIMEOUT" if opening else "QCLI_REQUEST_TIMEOUT"
         self.limit = config.connection_timeout if opening else config.request_timeout
-        self.deadline = time.monotonic() + self.limit / 1000
+        self.deadline = deadline or time.monotonic() + self.limit / 1000
         self.connection: http.client.HTTPConnection | None = None
         self.response: http.client.HTTPResponse | None = None
         self.socket: socket.socket | None = None
@@ -6523,6 +7141,9 @@ class Exchange:
             remedy = (
                 "set SSL_CERT_FILE to its CA's file, or QCLI_TRUST_CERT=true to skip the check."
             )
+            paths, tls = ssl.get_default_verify_paths(), self.pool.tls
+            if tls and not (paths.cafile or paths.capath or tls.get_ca_certs()):
+                remedy = "this Python has no CA roots; run its Install Certificates.command."
             if "mismatch" in error.verify_message:
                 remedy = "put the name that is on it in QCLI_URL, or set QCLI_TRUST_CERT=true."
             problem = f"The certificate of {self.url} is not trusted ({error.verify_message})"
@@ -6697,8 +7318,25 @@ class Rejections:
 
     def __init__(self, config: ProxyConfig) -> None:
         self.config, self.account = config, f"{config.user}@{config.url}"
-        self.path = state_path("rejections", file_key(self.account))
         self.insist = False  # try even a password that is known to be wrong
+
+    @cached_property
+    def path(self) -> str:
+        """In the store or, if that cannot be written, in the user's temporary files."""
+        import tempfile
+
+        spare = os.path.join(tempfile.gettempdir(), file_key(f"ai-cli rejections {own_home()}"))
+        for folder in (state_path("rejections"), spare):
+            with suppress(OSError):
+                if not is_foreign(make_folder(folder)):
+                    replace_file(probe := os.path.join(folder, new_id()), b"?")
+                    remove_file(probe)
+                    return os.path.join(folder, file_key(self.account))
+        raise RemoteError(
+            "login",
+            f"{state_path()} cannot be written, so wrong passwords could lock the account unseen; "
+            "set AI_CLI_STATE_DIR, or use QCLI_TOKEN.",
+        )
 
     def fingerprint(self) -> bytes:
         import hashlib
@@ -6707,19 +7345,22 @@ class Rejections:
         return hashlib.pbkdf2_hmac("sha256", secret, salt, 200_000)[:4].hex().encode()
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Allow one sign-in at a time, if it cannot lock the account, and note how it went."""
-        with ExitStack() as stack:
-            with suppress(OSError):  # with no store, only this process's memory protects it
-                folder = make_folder(state_path("rejections"))
-                stack.enter_context(locked(os.path.join(folder, file_key(f"{self.account} lock"))))
-            self.check(read_bytes(self.path).split())
+    def attempt(self, exchange: Exchange) -> Iterator[None]:
+        """Allow one sign-in at a time, if it cannot lock the account, and note how it went.
+
+        It is noted before it is sent, since the server counts it even if its reply is lost.
+        """
+        with locked(os.path.join(os.path.dirname(self.path), file_key(f"{self.account} lock"))):
+            self.check((before := read_bytes(self.path)).split())
+            replace_file(self.path, before + b"?\n")
             try:
                 yield
-            except Refused as refusal:
-                if refusal.status == 401:
-                    with suppress(OSError):
-                        append_file(self.path, self.fingerprint() + b"\n")
+            except (Refused, RemoteError) as error:
+                status = error.status if isinstance(error, Refused) else 0
+                if status == 401:
+                    replace_file(self.path, before + self.fingerprint() + b"\n")
+                elif not exchange.sent or (0 < status < 500):
+                    replace_file(self.path, before)
                 raise
             remove_file(self.path)
 
@@ -6732,8 +7373,8 @@ class Rejections:
             return
         raise RemoteError(
             "login",
-            f"{self.config.url} has rejected the sign-in of {quote(self.config.user)} {len(noted)} "
-            f"times (401), and five lock the account; "
+            f"{self.config.url} has rejected the sign-in of {quote(self.config.user)}, or left it "
+            f"unanswered, {len(noted)} times (401), and five lock the account; "
             f"fix QCLI_USER and QCLI_PASSWORD, and {remedy}.",
         )
 
@@ -6843,8 +7484,13 @@ class RemoteServer:
     def fetch_tools(self) -> list[Json]:
         tools: list[Json] = []
         cursors: list[str] = []
+        deadline = time.monotonic() + self.config.request_timeout / 1000  # for all the pages
         while len(cursors) < MOST_PAGES:
-            page = self.ask("tools/list", {"cursor": cursors[-1]} if cursors else {})
+            page = self.ask(
+                "tools/list",
+                {"cursor": cursors[-1]} if cursors else {},
+                deadline=deadline if cursors else 0,
+            )
             tools += [tool for tool in pick(page, list, "tools") if pick(tool, str, "name")]
             if not isinstance(cursor := page.get("nextCursor"), str) or cursor in cursors:
                 break
@@ -6857,7 +7503,12 @@ class RemoteServer:
         return tools
 
     def ask(
-        self, method: str, params: Json, repeatable: bool = True, request: Request | None = None
+        self,
+        method: str,
+        params: Json,
+        repeatable: bool = True,
+        request: Request | None = None,
+        deadline: float = 0,
     ) -> Json:
         """Make a request, mending each of three things at most once: the connection, the sign-in
         and the session. It is sent again only if it cannot have run, or may safely run twice."""
@@ -6865,7 +7516,7 @@ class RemoteServer:
         while not self.closed:
             try:
                 session = self.session or self.connecting(self.connect)
-                return self.rpc(session, method, params, repeatable, request)
+                return self.rpc(session, method, params, repeatable, request, deadline)
             except Dropped as error:
                 self.session, fault = None, "connection"
                 self.pool.empty()
@@ -6914,7 +7565,8 @@ class RemoteServer:
             raise self.sign_in_refusal[0]
         login = json.dumps({"username": config.user, "password": config.password}).encode()
         try:
-            with self.rejections.attempt(), Exchange(self.pool) as exchange:
+            exchange = Exchange(self.pool)
+            with self.rejections.attempt(exchange), exchange:
                 self.send(exchange, "POST", SESSIONS_PATH, {}, login)
                 token = pick(parse_object(exchange.read()), str, "token")
         except Refused as refusal:
@@ -6932,7 +7584,7 @@ class RemoteServer:
 
     def explain_sign_in(self, refusal: Refused) -> RemoteError:
         url, user, status = self.config.url, quote(self.config.user), refusal.status
-        if status in (400, 401, 403):
+        if status in (400, 401, 403) and "password change" not in refusal.detail.lower():
             problem = f"{url} rejected the sign-in of {user} ({status} {refusal.detail[:200]})"
             return RemoteError(
                 "login", f"{problem}; check QCLI_USER, QCLI_PASSWORD and QCLI_URL, and restart."
@@ -6956,6 +7608,8 @@ class RemoteServer:
                 "none": "set QCLI_TOKEN, or QCLI_USER with QCLI_PASSWORD",
             }
             return RemoteError("auth", f"{said}; {remedy[self.config.auth]}.")
+        if status == 403 and "password" in refusal.detail.lower():
+            return RemoteError("forbidden", f"{said}; change the password in the server's web CLI.")
         if status == 403:
             remedy_403 = "check for the commands:execute permission, and the server's origin check"
             return RemoteError("forbidden", f"{said}; {remedy_403}.")
@@ -6979,13 +7633,14 @@ class RemoteServer:
         params: Json,
         repeatable: bool = True,
         request: Request | None = None,
+        deadline: float = 0,
     ) -> Json:
         number = next(self.ids)
         body = compact({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
         if len(body) > 65536:  # a 401 for a large body arrives as a reset, which tells nothing
             with suppress(RpcError):
                 self.rpc(session, "ping", {})
-        exchange = Exchange(self.pool, repeatable, opening=method == "initialize")
+        exchange = Exchange(self.pool, repeatable, method == "initialize", deadline)
         try:
             if request:
                 request.listen(
@@ -7094,7 +7749,11 @@ class RemoteServer:
 class ProxyServer(Server):
     """Offers a Qodalis server's tools, less those that the settings hide. Start it with `serve`."""
 
-    info = {"name": "mcp-cli", "version": __version__, "websiteUrl": "https://cli.qodalis.com"}
+    info = {
+        "name": "@qodalis/mcp-cli",
+        "version": __version__,
+        "websiteUrl": "https://cli.qodalis.com",
+    }
     announces_changes = True
 
     def __init__(self, remote: RemoteServer) -> None:
@@ -7272,7 +7931,9 @@ def headline(result: Json) -> str:
         f"{usage.get('input_tokens')} tokens in, {usage.get('output_tokens')} out" if usage else "",
         f"${pick(usage, float, 'cost_usd'):.4f}" if "cost_usd" in usage else "",
         "still going at the timeout" if result.get("timed_out") else "",
-        f"retrying: {result['retrying']}" if "retrying" in result else "",
+        f"paid by {result['api_key_source']}" if "api_key_source" in result else "",
+        f"retrying: {result['retrying']}" if "retrying" in result else result.get("doing", ""),
+        result.get("warning", ""),
         "has background work" if "background_tasks" in result or "wakes_at" in result else "",
     ]
     return " · ".join(filter(None, parts))
@@ -7356,13 +8017,6 @@ def view_runs(out: Screen, err: Screen, runs: list[Json]) -> None:
         for run in runs
     ]
     return out.table("PID STATUS MODEL AGE FOLDER PROMPT", rows)
-
-
-def describe_event(event: Json) -> str:
-    if event["kind"] == "message":
-        return pick(event, str, "text")
-    paths = " ".join(pick(path, str) for path in pick(event, list, "paths"))
-    return f"$ {event.get('summary')} {paths}".rstrip()
 
 
 def show_events(out: Screen, events: Iterable[Json]) -> None:
@@ -7481,6 +8135,13 @@ VIEWS: dict[str, Callable[[Screen, Screen, Any], None]] = {
 }
 
 
+def mention_unread_input() -> None:
+    """With a prompt we never read stdin, because a loop or a git hook may own it."""
+    with suppress(OSError, ValueError):
+        if sys.stdin and not sys.stdin.isatty() and bytes_waiting(sys.stdin.fileno()):
+            log("stdin was not read; to send it too, add - to the prompt's words.")
+
+
 class ShellCall(Call):
     """Keeps a status line for each run at the foot of a terminal while a command waits."""
 
@@ -7488,15 +8149,15 @@ class ShellCall(Call):
 
     def __init__(self, screen: Screen | None, announce: Screen | None) -> None:
         super().__init__()
-        self.screen, self.announce, self.shows_results = screen, announce, not announce
+        self.screen, self.announce = screen, announce
         self.run: Run | None = None
         self.drawn = 0
-        self.latest: dict[int, tuple[str, int]] = {}  # by pid: its last event, and where that ends
 
     def started(self, run: Run) -> None:
         self.run = run
         if self.announce:
             self.announce.line(str(run.pid))
+        mention_unread_input()
 
     def report(self, runs: list[Run]) -> None:
         if self.screen:
@@ -7508,12 +8169,7 @@ class ShellCall(Call):
     def row(self, run: Run) -> list[str]:
         ring(run.path("bell"))
         facts = run.read("summary.json")
-        doing, position = self.latest.get(run.pid, ("", 0))
-        for event, after in run.events(
-            max(position, pick(facts, int, "events.jsonl", "size") - 65536)
-        ):
-            doing, position = one_line(describe_event(event), 200), after
-        self.latest[run.pid] = doing, position
+        doing = pick(facts, str, "doing")
         if facts.get("retrying") and not run.last_outcome:
             doing = f"retrying: {facts['retrying']}"
         row = list_row(run)
@@ -7546,7 +8202,9 @@ OUTPUT_FLAGS = (
     Param("help", "flag", "Print this help.", "--help -h"),
 )
 PROXY_FLAGS = (
-    Param("env_file", "text", "Read settings from this file; the environment wins."),
+    Param(
+        "env_file", "text", "Read settings from this file; the environment wins.", never_empty=True
+    ),
     Param("check", "flag", "Connect, sign in, list the tools and exit."),
     Param("version", "flag", "Print the version.", "--version -v"),
     *OUTPUT_FLAGS,
@@ -7559,9 +8217,36 @@ def shell_params(command: str) -> list[Param]:
 
 
 def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json:
+    """Sort words by argument, as text or lists of it. Declarations convert and check them."""
+    found, loose = split_words(command, params, words)
+    given: Json = {}
+    for param in params:
+        values = found.get(param, [])
+        if loose and param.flags[0].isupper() and (param.item or not values):
+            taken = len(loose) if param.flags[0].endswith("...") else 1
+            values += loose[:taken] if param.item else [join_words(param, loose[:taken])]
+            del loose[:taken]
+        if len(values) > 1 and not param.item:
+            flag = next(flag for flag in param.flags if flag.startswith("-"))
+            raise UsageError(f"{flag} is given twice; keep one.")
+        if (param.never_empty or param.item) and not all(map(str.strip, values)):
+            raise UsageError(f"{param.flags[0]} is empty; give it a value, or leave it out.")
+        if values and param.kind == "flag":
+            given[param.name] = param.check(values[0], param.flags[0], lenient=False)
+        elif values:
+            given[param.name] = values if param.item else values[0]
+    if loose:
+        extra = quote(re.sub(r"(?s)=.*", "=...", loose[0]))  # it may be a misplaced secret
+        raise UsageError(f"{command} does not expect {extra}; see `ai-cli {command} -h`.")
+    return given
+
+
+def split_words(
+    command: str, params: Sequence[Param], words: list[str]
+) -> tuple[dict[Param, list[str]], list[str]]:
     """Unlike argparse, this takes a value that begins with a dash, as prompts often do."""
     known = {flag: param for param in params for flag in param.flags if flag.startswith("-")}
-    by_flag: Json = {}
+    found: dict[Param, list[str]] = {}
     loose: list[str] = []
     remaining = iter(words)
     for word in remaining:
@@ -7573,49 +8258,32 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         elif not re.fullmatch(r"--?[A-Za-z][\w-]*", flag):
             loose.append(word)
         elif flag not in known:
-            hint = suggestion(
-                flag, (k for k in known if "_" not in k), f"see `ai-cli {command} --help`."
-            )
+            usual = (name for name in known if "_" not in name)
+            hint = suggestion(flag, usual, f"see `ai-cli {command} --help`.")
             raise UsageError(f"{command} has no option {flag}; {hint}")
-        elif known[flag].kind == "flag":
-            by_flag[flag] = {"": True, "true": True, "false": False}.get(value, value)
-        elif equals:
-            by_flag[flag] = value
         else:
-            by_flag[flag] = next(remaining, "--")
-            if by_flag[flag].partition("=")[0] in (*known, "--"):
+            if known[flag].kind == "flag":
+                value = value or "true"
+            elif not equals and (value := next(remaining, "--")).partition("=")[0] in (
+                *known,
+                "--",
+            ):
                 raise UsageError(f"{flag} needs a value; write {flag} VALUE or {flag}=VALUE.")
-    given = {}
-    for param in params:
-        values = [by_flag[flag] for flag in param.flags if flag in by_flag]
-        if loose and param.flags[0].isupper() and not values:
-            taken = len(loose) if param.flags[0].endswith("...") else 1
-            values = [loose[:taken] if param.kind in ("pids", "texts") else " ".join(loose[:taken])]
-            del loose[:taken]
-        if values:
-            given[param.name] = from_word(param, values[0])
-    if loose:
-        extra = quote(re.sub(r"(?s)=.*", "=...", loose[0]))  # it may be a misplaced secret
-        raise UsageError(f"{command} does not expect {extra}; see `ai-cli {command} -h`.")
-    return given
+            found.setdefault(known[flag], []).append(join_words(known[flag], [value]))
+    return found, loose
 
 
-def from_word(param: Param, word: Any) -> Any:
-    """Turn a word into the JSON that a client would send. What will not turn is left to `check`."""
-    if isinstance(word, list):
-        return word if param.kind == "texts" else [from_word(PID, item) for item in word]
-    if param.kind == "texts":
-        return [word]
-    if param.kind == "flag":
-        return param.check(word, param.flags[0])
-    if not word.strip():
-        if param.never_empty:
-            raise UsageError(f"{param.flags[0]} is empty; give it a value, or leave it out.")
-        return None
-    if param.kind not in ("text", "prose"):
-        with suppress(ValueError):
-            return int(word) if word.lstrip("-").isdigit() else finite(word)
-    return word
+def join_words(param: Param, words: list[str]) -> str:
+    """Among a prompt's words, a dash stands for what comes on stdin."""
+    if param.kind != "prose" or "-" not in words:
+        return " ".join(words)
+    before, after = words[: words.index("-")], words[words.index("-") + 1 :]
+    return "\n\n".join(filter(None, [" ".join(before), read_stdin(), " ".join(after)]))
+
+
+def read_stdin() -> str:
+    data = sys.stdin.buffer.read(LONGEST_PROMPT + 4) if sys.stdin else b""
+    return data.decode("utf-8-sig", "surrogateescape")  # the plan refuses bad bytes, and too many
 
 
 def print_overview(out: Screen, prefix: str) -> None:
@@ -7654,8 +8322,7 @@ def print_help(out: Screen, command: str, about: str, params: Sequence[Param]) -
 def prompt_from_stdin() -> str:
     if not sys.stdin or sys.stdin.isatty():
         raise UsageError('The prompt is missing; write ai-cli run "the task", or pipe it in.')
-    data = sys.stdin.buffer.read(LONGEST_PROMPT + 4)
-    return data.decode("utf-8-sig", "surrogateescape")  # the plan refuses bad bytes, and too many
+    return read_stdin()
 
 
 def wants_json(given: Json, text_by_default: bool) -> bool:
@@ -7687,6 +8354,8 @@ def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
     elif not quiet:
         for value in reply if command == "logs" else [reply]:
             out.json(value, indent=None if command == "logs" else 2)
+    if not quiet:
+        call.delivered()
     results = (reply if command == "wait" else [reply]) if waiting else []
     if any(result.get("timed_out") for result in results):
         return EXIT_TIMED_OUT
@@ -7719,10 +8388,7 @@ def serve_stdio(server: Server) -> NoReturn:
 
 
 def run_proxy(words: list[str], out: Screen) -> int:
-    try:
-        given = parse_words("proxy", PROXY_FLAGS, words)
-    except UsageError as error:
-        raise Error(str(error)) from None  # the npm tool exits with 1
+    given = parse_words("proxy", PROXY_FLAGS, words)
     if given.get("help"):
         print_help(out, "proxy", SERVERS["proxy"], PROXY_FLAGS)
         out.line("\nSettings (QODALIS_CLI_ may stand for QCLI_):")
@@ -7735,6 +8401,8 @@ def run_proxy(words: list[str], out: Screen) -> int:
     env = with_env_file(os.environ, given.get("env_file"))
     # urllib and ssl read these from the process's own environment.
     os.environ.update({k: v for k, v in env.items() if re.search(r"(?i)_proxy$|^SSL_CERT_", k)})
+    for name in os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:
+        os.environ[name] = os.path.expanduser(os.environ[name])
     config = ProxyConfig(env)
     log(f"proxy {__version__} for {config.describe()}")
     for warning in config.warnings():
@@ -7773,7 +8441,7 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
         out.line(__version__)
     elif command == "proxy":
         return run_proxy(words, out)
-    elif command == "mcp" and not {"--help", "-h"} & set(words):
+    elif command == "mcp" and not parse_words(command, OUTPUT_FLAGS[2:], words):
         serve_stdio(AgentServer())
     elif command == "mcp":
         print_help(out, command, SERVERS[command], OUTPUT_FLAGS[2:])
