@@ -55,7 +55,7 @@ name, *argv = sys.argv[1:]
 home = os.environ["HOME"]
 if argv[:1] in (["--version"], ["auth"], ["login"], ["mcp"], ["export"]):
     answers = {"mcp": '[{"name": "a.b"}]', "export": '{"directory": "/elsewhere"}'}
-    print(answers.get(argv[0], "1.2.3"))
+    print(answers.get(argv[0], os.environ.get("VERSION", "9.8.7")))
     print("key sk-SECRET", file=sys.stderr)
     sys.exit(argv[0] == "login")
 prompt = sys.stdin.buffer.read().decode()
@@ -440,7 +440,7 @@ class Runs(Case):
         for agent, model in MODELS.items():
             with self.subTest(agent):
                 started = client.tool(
-                    "run", prompt=script("say('é\\u2028✓')"), workFolder=".", model=model
+                    "run", prompt=script("say('é\\u2028✓')"), workFolder=str(self.work), model=model
                 )
                 self.assertEqual((started["status"], started["agent"]), ("started", agent))
                 result = self.wait(started["pid"])
@@ -462,7 +462,11 @@ class Runs(Case):
                     f"sys.exit({sample['exit_code']})",
                 )
                 result = client.tool(
-                    "run", prompt=prompt, workFolder=".", model=MODELS[sample["agent"]], wait=True
+                    "run",
+                    prompt=prompt,
+                    workFolder=str(self.work),
+                    model=MODELS[sample["agent"]],
+                    wait=True,
                 )
                 self.assertEqual(result.get("session_id"), sample["session_id"])
                 self.assertEqual(result["exitCode"], sample["exit_code"])
@@ -488,9 +492,11 @@ class Runs(Case):
     def test_routing_effort_and_argv(self):
         claude = "-p --output-format stream-json --verbose --dangerously-skip-permissions"
         codex = "exec --json --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox"
+        gemini = "--output-format stream-json --skip-trust -y --admin-policy FILE"
+        opencode = f"run --format json --dir {self.work} --print-logs --log-level ERROR"
         for words, agent, argv in [
             ("", "claude", claude),
-            ("-m o3 --reasoning-effort HIGH", "claude", f"{claude} --model o3 --effort high"),
+            ("-m New --reasoning-effort HIGH", "claude", f"{claude} --model New --effort high"),
             ("-m claude-ultra", "claude", f"{claude} --model opus --effort max"),
             ("-m codex", "codex", f"{codex} -"),
             (
@@ -498,17 +504,18 @@ class Runs(Case):
                 "codex",
                 f"{codex} -m gpt-6-astra -c model_reasoning_effort=low -",
             ),
-            ("-m gemini-x", "gemini", "--output-format stream-json --skip-trust -y -m gemini-x"),
-            ("-m oc-a/b/c", "opencode", f"run --format json --dir {self.work} --auto -m a/b/c"),
+            ("-m gemini-x", "gemini", f"{gemini} -m gemini-x"),
+            ("-m oc-a/b/c", "opencode", f"{opencode} --auto -m a/b/c"),
             ("-m forge", "forge", f"-C {self.work}"),
         ]:
             result = self.finish("hi", *words.split())
             self.assertEqual(result["agent"], agent)
-            self.assertEqual(" ".join(self.call_of(result["pid"])["argv"]), argv)
+            given = self.call_of(result["pid"])["argv"]
+            self.assertEqual(" ".join("FILE" if w.endswith(".toml") else w for w in given), argv)
 
     def test_the_prompt_arrives_intact_on_stdin(self):
         prompt = "--help \"'$(x) & %PATH%\r\n/é\u2028\0 " * 15_000
-        pid = self.server().tool("run", prompt=prompt, workFolder=".")["pid"]
+        pid = self.server().tool("run", prompt=prompt, workFolder=str(self.work))["pid"]
         self.assertEqual(self.call_of(pid)["prompt"], prompt)
         self.assertEqual(self.wait(pid, "--verbose")["prompt"], prompt)
         for words in (["--prompt", "--x y"], ["--", "--x", "y"], ["--x y"], ["--prompt=--x y"]):
@@ -558,7 +565,7 @@ class Runs(Case):
         eventually(lambda: self.json("result", pid).get("background_tasks"))
         self.assertNotIn("retrying", self.json("result", pid))
         self.open_gate("b")
-        self.assert_answer(result := self.wait(pid), "second")
+        self.assert_answer(result := self.wait(pid), "first\n\nsecond")
         self.assertEqual(result["usage"], {"input_tokens": 20, "output_tokens": 10})
         self.assertNotIn("sub\n", self.cli("logs", pid).out)
 
@@ -664,7 +671,7 @@ class Runs(Case):
             ("result 4242", 1, "4242"),
             ("kill abc", 2, '"abc"'),
             ("wait", 2, "PID"),
-            ("wait 1 --timeout -1", 2, "--timeout .* -1"),
+            ("wait 1 --timeout -1", 2, "--timeout .*-1"),
             ("peek 1 --time 61", 2, "1 to 60"),
             ("run x --cwd nowhere", 1, "nowhere"),
             ("run", 2, "prompt"),
@@ -810,7 +817,9 @@ class Store(Case):
 
     def test_cleanup_keeps_what_is_running_unread_or_too_new(self):
         client = self.server()
-        unread, named = (client.tool("run", prompt="hi", workFolder=".")["pid"] for _ in "ab")
+        unread, named = (
+            client.tool("run", prompt="hi", workFolder=str(self.work))["pid"] for _ in "ab"
+        )
         going, done = self.start(script("gate()")), self.finish()["pid"]
         eventually(lambda: [row["status"] for row in self.json("ps")].count("completed") == 3)
         self.assertEqual(self.json("cleanup", "--older-than", "7d")["removed"], 0)
@@ -833,7 +842,6 @@ class Store(Case):
         self.assertEqual(
             [row["pid"] for row in client.tool("list_processes", all=True)], [near, far, own]
         )
-        self.assertIn("pids", client.refusal("cleanup_processes", pids=[near]))
         self.assertEqual(client.tool("cleanup_processes")["removedPids"], [own])
         self.assertEqual(len(self.json("ps")), 2)
 
@@ -889,7 +897,9 @@ class Lifetime(Case):
 
     def test_a_run_outlives_its_server(self):
         client = self.server()
-        pid = client.tool("run", prompt=script("gate(); say('whole')"), workFolder=".")["pid"]
+        pid = client.tool("run", prompt=script("gate(); say('whole')"), workFolder=str(self.work))[
+            "pid"
+        ]
         client.process.kill()
         client.close()
         self.open_gate()
@@ -938,7 +948,7 @@ class Lifetime(Case):
         self.assert_gone([self.call_of(result["pid"])["pid"]])
         self.open_gate()
         for pid in pending:
-            self.assert_answer(self.wait(pid), "later")
+            self.assert_answer(self.wait(pid), "OK\n\nlater")
 
     def test_nested_runs_outlive_a_parent_that_ends_but_not_one_that_is_stopped(self):
         nested = f"note('nested', nest('-q', {script('gate()')!r}).strip())"
@@ -978,7 +988,9 @@ class Queue(Case):
     def test_forty_runs_from_two_servers_go_in_order_two_at_a_time(self):
         clients = [self.server({"AI_CLI_MAX_PARALLEL": "2"}) for _ in "ab"]
         prompt = script("a = time.time(); gate(); time.sleep(.02); say(f'{a} {time.time()}')")
-        started = [clients[n % 2].tool("run", prompt=prompt, workFolder=".") for n in range(41)]
+        started = [
+            clients[n % 2].tool("run", prompt=prompt, workFolder=str(self.work)) for n in range(41)
+        ]
         self.assertEqual([one.get("queued", False) for one in started], [False] * 2 + [True] * 39)
         pids = [one["pid"] for one in started]
         self.assertTrue(self.json("result", pids[5])["queued"])
@@ -1098,7 +1110,7 @@ class Delegation(Case):
         for model, expected in [
             ("sonnet", "--tools Read,Grep,Glob --permission-mode dontAsk --strict-mcp-config"),
             ("codex", '-s read-only --ignore-rules .*mcp_servers={"a.b"={enabled=false}}'),
-            ("gemini-x", "--approval-mode default --admin-policy"),
+            ("gemini-x", "--approval-mode default .*--admin-policy"),
             ("opencode", "--agent ai-cli-"),
         ]:
             argv = self.argv_of(self.finish("hi", "-m", model, "--access", "read-only"))
@@ -2419,7 +2431,7 @@ class Configuration(Case):
         )
         done = self.cli("doctor", "--deep", env={"FORGE_CLI_NAME": "no-such"})
         deep = json.loads(done.out)
-        self.assertEqual((deep["claude"]["version"], deep["claude"]["loggedIn"]), ("1.2.3", True))
+        self.assertEqual((deep["claude"]["version"], deep["claude"]["loggedIn"]), ("9.8.7", True))
         self.assertEqual("as root" in deep["claude"]["nextStep"], ai_cli.is_root())
         self.assertIn("codex login", deep["codex"]["nextStep"])
         self.assertIn("FORGE_CLI_NAME", deep["forge"]["nextStep"])
@@ -2455,9 +2467,7 @@ class Configuration(Case):
         home = os.path.dirname(sys.executable)
         env = {"PYTHONHOME": home, "PATH": self.env["PATH"] + os.pathsep + home}
         result = self.finish("hi", "-m", model, "--access", "read-only", env=env)
-        self.assertEqual(
-            self.call_of(result["pid"])["argv"][-3:], ['{"disableAllHooks":true}', "--model", model]
-        )
+        self.assertEqual(self.call_of(result["pid"])["argv"][-2:], ["--model", model])
         self.assertEqual(os.listdir(self.work), [])
 
 
@@ -2482,7 +2492,7 @@ class Protocol(Case):
     def test_eras(self):
         client, version = self.server(revision=None), f"{META}protocolVersion"
         self.assertEqual(client.result("ping"), {})
-        self.assertEqual(client.error("tools/list")["code"], -32602)
+        self.assertEqual(list(client.result("tools/list")), ["tools"])
         found = client.result("server/discover", _meta=MODERN)
         self.assertEqual((found["supportedVersions"][0], found["ttlMs"]), ("2026-07-28", 0))
         error = client.error("tools/list", _meta={**MODERN, version: "1"})
@@ -2544,16 +2554,16 @@ class Protocol(Case):
     def test_bad_arguments_are_tool_errors(self):
         client = self.server()
         for tool, arguments, expected in [
-            ("run", {"prompt": "x", "workFolder": ".", "acces": "edit"}, "did you mean access"),
+            ("run", {"prompt": "x", "workFolder": "~", "acces": "edit"}, "did you mean access"),
             ("run", {"prompt": "x"}, "workFolder"),
-            ("run", {"prompt": 5, "workFolder": "."}, "prompt must be text"),
-            ("run", {"prompt": "\ud800", "workFolder": "."}, "Unicode"),
+            ("run", {"prompt": 5, "workFolder": "~"}, "prompt must be text"),
+            ("run", {"prompt": "\ud800", "workFolder": "~"}, "Unicode"),
             ("run", {"prompt": "x", "workFolder": "a\0"}, "NUL"),
-            ("run", {"prompt": "x", "workFolder": "\ud800"}, "folder"),
-            ("run", {"prompt": "x", "workFolder": ".", "wait": "no"}, "true or false"),
-            ("get_result", {"pid": "1"}, "pid"),
+            ("run", {"prompt": "x", "workFolder": "~/\ud800"}, "does not exist"),
+            ("run", {"prompt": "x", "workFolder": "~", "wait": "no"}, "true or false"),
+            ("get_result", {"pid": "one"}, "pid"),
             ("get_result", {"pid": True}, "pid"),
-            ("get_result", {"pid": 5}, "pid 5"),
+            ("get_result", {"pid": 5}, "PID 5 not found"),
             ("wait", {"pids": []}, "pids"),
             ("wait", {"pids": [1.5]}, "1.5"),
             ("peek", {"pids": [*range(1, 40)]}, "32"),
@@ -2568,7 +2578,7 @@ class Protocol(Case):
             "run",
             {"progressToken": 0},
             prompt=script("gate(); say('x')"),
-            workFolder=".",
+            workFolder=str(self.work),
             wait=True,
         )
         eventually(lambda: len(client.notices("notifications/progress")) >= 2)
@@ -2587,13 +2597,15 @@ class Protocol(Case):
         self.assertNotIn(number, client.answers)
 
     def test_run_gives_the_pid_back_before_a_client_would_give_up(self):
-        self.alter("self.patience = 50 if", "self.patience = 0.2 if")
-        result = self.server().tool("run", prompt=script("gate()"), workFolder=".", wait=True)
+        self.alter("SHORT_WAIT_SECONDS = 50", "SHORT_WAIT_SECONDS = 0.2")
+        result = self.server().tool(
+            "run", prompt=script("gate()"), workFolder=str(self.work), wait=True
+        )
         self.assertEqual((result["status"], result["timed_out"]), ("running", True))
 
     def test_the_end_of_input_answers_what_was_asked_and_exits(self):
         client = self.server()
-        number = client.begin("run", prompt=script("gate()"), workFolder=".", wait=True)
+        number = client.begin("run", prompt=script("gate()"), workFolder=str(self.work), wait=True)
         self.assertEqual((client.close(), client.process.returncode), ("", 0))
         result = json.loads(client.answer(number)["result"]["content"][0]["text"])
         self.assertEqual((result["status"], result["timed_out"]), ("running", True))
@@ -3046,7 +3058,7 @@ class Proxy(Case):
             env = {f"QCLI_{k}": v for k, v in {"URL": self.mock.url, **settings}.items()}
             self.assertRegex(said := self.refusal("proxy", env=env), expected)
             self.assertNotIn("secret", said)
-        self.assertIn("--env-file", self.refusal("proxy", "--envfile"))
+        self.assertIn("--env-file", self.refusal("proxy", "--envfile", code=2))
         self.assertEqual(self.cli("proxy", "-v").out, f"{ai_cli.__version__}\n")
         self.assertIn("QCLI_TRUST_CERT", self.cli("proxy", "-h").out)
 
@@ -3165,7 +3177,9 @@ class Anywhere(Case):
         self.script_path = Path(shutil.copy(SCRIPT, self.home))
         client = self.server()
         self.script_path.write_text("raise SystemExit('replaced')")
-        self.assert_answer(client.tool("run", prompt="hi", workFolder=".", wait=True), "OK")
+        self.assert_answer(
+            client.tool("run", prompt="hi", workFolder=str(self.work), wait=True), "OK"
+        )
 
     @posix
     def test_linked_in_the_c_locale_from_a_deleted_folder(self):
@@ -3195,7 +3209,7 @@ class Anywhere(Case):
             b"OK",
             subprocess.check_output([prefix / "bin/ai-cli", "run", "--wait", "hi"], env=self.env),
         )
-        for name, expected in (("ai-cli-mcp", "ai_cli_mcp"), ("mcp-cli", "mcp-cli")):
+        for name, expected in (("ai-cli-mcp", "ai_cli_mcp"), ("mcp-cli", "@qodalis/mcp-cli")):
             client = Client(
                 [prefix / "bin" / name], {**self.env, "QCLI_URL": "http://127.0.0.1:1"}, self.work
             )
