@@ -2,8 +2,9 @@
 
     python3 test_ai_cli.py [CLASS[.TEST]]...
 
-It reads recorded output of the real CLIs from .ci/transcripts.json. Several tests run at once;
-AI_CLI_TEST_JOBS says how many.
+It reads recorded output of the real CLIs from .ci/transcripts.json, and their failure messages
+from .ci/errors.tsv. Several tests run at once; AI_CLI_TEST_JOBS says how many. AI_CLI_OLD_PYTHON
+may name a Python before 3.10, for one more test.
 
 Sections: 1 Stand-in agents, 2 Harness, 3 Runs, 4 Lifetime, 5 Delegation, 6 Worktrees, 7 Config,
 8 MCP, 9 Proxy, 10 Terminal and installation, 11 Properties of the parsers.
@@ -21,6 +22,7 @@ import select
 import shutil
 import signal
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -450,6 +452,14 @@ class Runs(Case):
                 )
                 self.assertEqual(client.tool("get_result", pid=started["pid"]), result)
 
+    def recorded_usage(self, sample):
+        """The scripted model counted the same for each reply. Codex counts the whole session."""
+        resumed = (sample["agent"], sample["case"]) == ("codex", "resume")
+        replies = 1 + len(sample["tool_calls"]) + resumed
+        price = {"claude": 0.00039, "opencode": 0.000525}.get(sample["agent"])
+        cost = {"cost_usd": round(price * replies, 8)} if price else {}
+        return {"input_tokens": 120 * replies, "output_tokens": 15 * replies, **cost}
+
     def test_recorded_output_of_the_real_clis(self):
         kinds = {"auth-error": "auth", "unknown-session": "session", "empty-answer": "agent"}
         client = self.server()
@@ -477,7 +487,7 @@ class Runs(Case):
                     self.assert_failure(result, kinds[sample["case"]], sample["error_contains"])
                 else:
                     self.assertEqual(result["status"], "completed")
-                    self.assertEqual(result["usage"]["input_tokens"] % 120, 0)
+                    self.assertEqual(result["usage"], self.recorded_usage(sample))
                 peeked = client.tool(
                     "peek", pids=[result["pid"]], cursor="start", include_tool_calls=True
                 )
@@ -489,7 +499,7 @@ class Runs(Case):
                     failed = expected["exit_code"] and sample["agent"] != "gemini"  # it never says
                     self.assertEqual(call["status"], "failed" if failed else "success")
 
-    def test_routing_effort_and_argv(self):
+    def test_each_agents_command_line(self):
         claude = "-p --output-format stream-json --verbose --dangerously-skip-permissions"
         codex = "exec --json --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox"
         gemini = "--output-format stream-json --skip-trust -y --admin-policy FILE"
@@ -518,22 +528,30 @@ class Runs(Case):
         pid = self.server().tool("run", prompt=prompt, workFolder=str(self.work))["pid"]
         self.assertEqual(self.call_of(pid)["prompt"], prompt)
         self.assertEqual(self.wait(pid, "--verbose")["prompt"], prompt)
+
+    def test_a_prompt_may_begin_with_dashes(self):
         for words in (["--prompt", "--x y"], ["--", "--x", "y"], ["--x y"], ["--prompt=--x y"]):
             self.assertEqual(self.call_of(self.json("run", *words)["pid"])["prompt"], "--x y")
 
-    def test_prompt_files_read_clean_or_name_the_cause(self):
+    def test_a_prompt_file_reads_clean(self):
         (self.work / "p").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
         self.assertEqual(self.call_of(self.start("", "--prompt-file", "p"))["prompt"], "one\ntwo\n")
+
+    def test_a_prompt_file_that_is_not_utf_8_is_refused(self):
         for data in ("é".encode("latin-1"), "hi".encode("utf-16"), "hi".encode("utf-16-le")):
             (self.work / "p").write_bytes(data)
             self.assertRegex(self.refusal("run", "--prompt-file", "p"), "p is not UTF-8")
 
-    def test_status_needs_exit_zero_and_the_end_marker(self):
+    def test_success_needs_the_end_marker(self):
         for model in MODELS.values():
             result = self.finish(script("say('half')", "sys.exit(0)"), "-m", model)
             self.assert_failure(result, "agent", "before it finished")
             self.assertEqual(result["agentOutput"]["message"], "half")
+
+    def test_success_needs_exit_zero(self):
         self.assert_failure(self.finish(script("end()", "sys.exit(3)")), "agent", "code 3")
+
+    def test_a_failure_keeps_the_agents_words(self):
         for words, kind in [
             ("API Error: 429", "quota"),
             ("Not logged in", "auth"),
@@ -569,7 +587,7 @@ class Runs(Case):
         self.assertEqual(result["usage"], {"input_tokens": 20, "output_tokens": 10})
         self.assertNotIn("sub\n", self.cli("logs", pid).out)
 
-    def test_verbose_and_raw_results(self):
+    def test_a_verbose_result(self):
         pid = self.finish(script("tool('ls', 'a b')", "say('x')"))["pid"]
         verbose = self.json("result", "--verbose", pid)
         self.assertEqual(
@@ -578,11 +596,13 @@ class Runs(Case):
         )
         self.assertEqual(verbose["workFolder"], str(self.work))
         self.assertRegex(verbose["startTime"], r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z$")
+
+    def test_a_result_with_no_answer_has_the_raw_logs(self):
         raw = self.finish(script("raw('plain'); sys.exit('bad flag') # silent start"))
         self.assertEqual((raw["stdout"], raw["stderr"].strip()), ("plain", "bad flag"))
         self.assertFalse(raw.keys() & {"agentOutput", "usage"})
 
-    def test_forge(self):
+    def test_forges_transcript_is_read(self):
         turn = script(
             "title('Read notes.txt'); title('Execute [/bin/bash] wc -l notes.txt')",
             r"raw('12 notes.txt\n\x1b[1mSummary:\x1b[0m twelve lines.\n')",
@@ -599,11 +619,17 @@ class Runs(Case):
         self.assertEqual(
             events, [("forge_0", "started"), (None, "twelve lines."), ("forge_0", "completed")]
         )
+
+    def test_forges_error_is_found_behind_its_spinner(self):
         stderr = "\r\x1b[2K⠋ x\r● [10:02:11] ERROR: 401 no\n".encode()
         error = f"sys.stderr.buffer.write({stderr}); sys.exit()"
         self.assert_failure(self.finish(script(error), "-m", "forge"), "auth", "401 no")
+
+    def test_forge_fails_at_its_request_limit(self):
         limit = script("title('Maximum request (100) per turn achieved')")
         self.assert_failure(self.finish(limit, "-m", "forge"), "agent", "Maximum request")
+
+    def test_forge_fails_if_it_begins_another_session(self):
         self.assert_failure(
             self.finish("hi", "-m", "forge", "--session-id", "0" * 8 + UUID[8:]), "session"
         )
@@ -704,12 +730,17 @@ class Runs(Case):
         )
         self.assertEqual(self.json("ps"), [])
 
-    def test_a_missing_program_names_the_installed_ones_and_records_nothing(self):
+    def test_a_missing_program_names_the_installed_ones(self):
         self.assertRegex(
             self.refusal("run", "x", env={"CLAUDE_CLI_NAME": "no-such"}), "no-such.*codex, gemini"
         )
+
+    def test_a_bad_program_name_breaks_only_its_agent(self):
         relative = {"CLAUDE_CLI_NAME": "./claude"}
         self.assertIn("CLAUDE_CLI_NAME", self.refusal("run", "x", env=relative))
+        self.assert_answer(self.finish("hi", "-m", "codex", env=relative), "OK")
+
+    def test_a_program_that_cannot_start_records_nothing(self):
         broken = self.home / "broken.exe"
         broken.write_text("#!/no/such/interpreter\n")
         broken.chmod(0o755)
@@ -717,7 +748,419 @@ class Runs(Case):
             "could not be started", self.refusal("run", "x", env={"CLAUDE_CLI_NAME": str(broken)})
         )
         self.assertEqual(self.json("ps"), [])
-        self.assert_answer(self.finish("hi", "-m", "codex", env=relative), "OK")
+
+
+def emit(kind, **fields):
+    return f"emit({kind!r}, **{fields!r})"
+
+
+def item(kind, **fields):
+    return emit("item.completed", item={"id": kind, "type": kind, **fields})
+
+
+class Truth(Case):
+    """What a result says of how the run really went."""
+
+    SLOW_DOWN = 'timestamp=1 level=ERROR message="stream error" modelID=m small={} agent=build '
+    SLOW_DOWN += 'error.error="AI_APICallError: {}"'
+
+    def never_asked(self, model, *lines):
+        result = self.finish(script(*lines, "sys.exit()"), "-m", model)
+        self.assert_failure(result, "agent", "never asked")
+        return result["error"]["message"]
+
+    def test_a_prompt_that_claudes_hook_blocked_fails(self):
+        blocked = emit("result", subtype="success", num_turns=0, result="Blocked by hook: no quota")
+        self.assertIn("Blocked by hook", self.never_asked("sonnet", blocked))
+
+    def test_a_prompt_taken_for_a_missing_command_fails(self):
+        text = "/login isn't available in this environment."
+        lines = f"say({text!r})", emit("result", subtype="success", num_turns=0, result=text)
+        self.assertRegex(self.never_asked("sonnet", *lines), "/login.*space before")
+
+    def test_a_prompt_that_codexs_hook_blocked_fails(self):
+        self.never_asked("codex", item("error", message="a warning"), "end(0)")
+
+    def test_a_prompt_that_geminis_hook_blocked_fails(self):
+        warning = emit("error", severity="warning", message="Agent execution blocked: nope")
+        done = emit("result", status="success", stats={"models": {}})
+        self.assertIn("nope", self.never_asked("gemini", warning, done))
+
+    def test_a_skill_that_counts_no_turn_completes(self):
+        done = emit("result", subtype="success", num_turns=0, local_command="custom", result="42")
+        self.assert_answer(self.finish(script(done, "sys.exit()")), "42")
+
+    def test_an_answer_that_is_too_long_to_read_fails(self):
+        self.alter("LONGEST_LOG_LINE = 32 * MB", "LONGEST_LOG_LINE = MB")
+        for model in ("codex", "gemini", "opencode"):
+            result = self.finish(script("say('before'); say('x' * 2**21)"), "-m", model)
+            self.assert_failure(result, "agent", "could not be read")
+
+    def test_tool_output_that_is_too_long_to_read_costs_no_answer(self):
+        self.alter("LONGEST_LOG_LINE = 32 * MB", "LONGEST_LOG_LINE = MB")
+        self.assert_answer(self.finish(script("tool('cat', 'x' * 2**21); say('fine')")), "fine")
+
+    def test_an_answer_after_background_work_is_added(self):
+        lines = "say('the review'); end()", emit("system", subtype="init"), "say('a remark')"
+        self.assert_answer(self.finish(script(*lines)), "the review\n\na remark")
+
+    @posix
+    def test_an_agent_that_crashes_fails(self):
+        result = self.finish(script("say('half'); end(); os.kill(os.getpid(), 9)"))
+        self.assert_failure(result, "agent", "signal 9")
+
+    @posix
+    def test_an_agent_that_is_sent_term_was_killed(self):
+        result = self.finish(script("os.kill(os.getpid(), 15)"))
+        self.assert_failure(result, "killed", "SIGTERM")
+        self.assertEqual(result["exitCode"], 143)
+
+    def test_an_agent_that_waits_to_retry_says_why(self):
+        opencode = [self.SLOW_DOWN.format(*v) for v in (("false", "Slow"), ("true", "No title"))]
+        for model, line in {
+            "sonnet": emit("system", subtype="api_retry", error_status=429, error="Slow"),
+            "codex": emit("error", message="Reconnecting... Slow"),
+            "gemini": "print('Slow. Retrying with backoff', file=sys.stderr, flush=True)",
+            "forge": "title('ERROR: Slow')",
+            "opencode": f"print(*{opencode}, sep='\\n', file=sys.stderr, flush=True)",
+        }.items():
+            pid = self.start(script(line, "gate()"), "-m", model)
+            self.assertIn("Slow", eventually(lambda p=pid: self.json("result", p).get("retrying")))
+
+    def test_a_time_limit_quotes_the_reason_for_retrying(self):
+        line = f"print({self.SLOW_DOWN.format('false', 'Slow')!r}, file=sys.stderr, flush=True)"
+        result = self.finish(script(line, "gate()"), "-m", "opencode", "--max-seconds", 4)
+        self.assert_failure(result, "timeout", "Slow")
+
+    def test_a_running_result_has_the_latest_step(self):
+        pid = self.start(script("say('first'); tool('make test'); gate()"))
+        eventually(lambda: self.json("result", pid).get("doing") == "$ make test")
+        self.open_gate()
+        self.assertNotIn("doing", self.wait(pid))
+
+    def test_a_result_names_the_key_that_paid(self):
+        for source, named in ("ANTHROPIC_API_KEY",) * 2, ("none", None):
+            result = self.finish(script(emit("system", subtype="init", apiKeySource=source)))
+            self.assertEqual(result.get("api_key_source"), named)
+
+    def test_codexs_other_items_are_tool_calls(self):
+        lines = [
+            item("web_search", query="cats"),
+            item("collab_tool_call", tool="spawn_agent", prompt="hi", status="completed"),
+            item("mcp_tool_call", server="m", tool="t", error={"message": "no"}, status="failed"),
+            item("todo_list", items=[{"text": "one"}]),
+        ]
+        pid = self.finish(script("say('x')", *lines), "-m", "codex")["pid"]
+        tools = self.json("result", pid, "--verbose")["agentOutput"]["tools"]
+        names = ["web_search", "spawn_agent", "t", "todo_list"]
+        self.assertEqual(([t["tool"] for t in tools], tools[2]["output"]), (names, "no"))
+
+    def test_the_error_comes_before_the_ends_of_the_logs(self):
+        noise = "raw('é' * 9000 + 'end\\n'); sys.stderr.write('e' * 9000)"
+        result = self.finish(script(noise, "fail('API Error: 429')"))
+        keys = [key for key in result if key in ("error", "stdout", "stderr")]
+        self.assertEqual(keys, ["error", "stdout", "stderr"])
+        self.assertEqual((len(result["stdout"]), result["stderr"]), (500, "e" * 500))
+
+    def test_a_verbose_result_loads_only_the_end_of_a_large_log(self):
+        pid = self.finish(script("raw('x' * 3 * 2**20 + 'end'); sys.exit(1)"))["pid"]
+        result = self.json("result", pid, "--verbose")
+        self.assertEqual((len(result["stdout"]), result["stdout"][-3:]), (2**20, "end"))
+        self.assertTrue(os.path.exists(result["truncated"]["stdout"]))
+
+    def test_a_run_whose_logs_pass_the_limit_is_stopped(self):
+        self.alter("LONGEST_LOGS = 2048 * MB", "LONGEST_LOGS = MB")
+        for stream in ("stdout", "stderr"):
+            flood = f"print('x' * 2**21, file=sys.{stream}, flush=True); gate()"
+            self.assert_failure(result := self.finish(script(flood)), "agent", "logs passed 1 MB")
+            self.assert_gone([self.call_of(result["pid"])["pid"]])
+
+    def test_kill_does_not_wait_for_output_to_be_parsed(self):
+        for count, then in enumerate(("gate()", "sys.exit()"), 1):
+            pid = self.start(script("raw('x\\n' * 2**24); note('full')", then), "-m", "forge")
+            self.notes("full", count)
+            self.assertEqual(self.json("kill", pid)["status"], "terminated")
+            message = self.json("result", pid)["agentOutput"]["message"]
+            self.assertIn("were not read", message[-2000:])
+
+    @posix
+    def test_suspended_time_is_not_counted(self):
+        client = self.server()
+        pid = self.start(script("note('up'); gate('a'); say('awake'); gate()"), "--max-seconds", 8)
+        self.notes("up")
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(8)  # the suspension itself
+        os.kill(pid, signal.SIGCONT)
+        self.open_gate("a")
+        eventually(lambda: client.tool("get_result", pid=pid).keys() & {"doing", "error"})
+        self.open_gate()
+        self.assert_answer(self.wait(pid), "awake")
+
+
+class ErrorKinds(Case):
+    def kind(self, client, agent, words, status=None, code="unknown"):
+        """Fail a run in the form that this CLI uses."""
+        api_error = {"name": "APIError", "data": {"message": words, "statusCode": status}}
+        forge = f"● [10:02:11] ERROR: {words}\n".encode()
+        lines = {
+            "claude": [
+                emit("assistant", error=code),
+                emit("result", is_error=True, result=words, api_error_status=status),
+            ],
+            "codex": [emit("turn.failed", error={"message": words})],
+            "gemini": [emit("result", status="error", error={"type": code, "message": words})],
+            "opencode": [emit("error", error=api_error)],
+            "forge": [f"sys.stderr.buffer.write({forge})"],
+        }[agent]
+        given = {"workFolder": str(self.work), "model": agent, "wait": True}
+        return client.tool("run", prompt=script(*lines, "sys.exit(1)"), **given)["error"]["kind"]
+
+    def test_the_clis_own_messages(self):
+        client = self.server()
+        for row in (ROOT / ".ci" / "errors.tsv").read_text("utf-8").splitlines():
+            if not row.startswith("#"):
+                agent, words, status, kind = row.replace("\\n", "\n").split("\t")
+                for code in {None, int(status or 0) or None}:
+                    with self.subTest(words, status=code):
+                        self.assertEqual(self.kind(client, agent, words, code), kind)
+
+    def test_what_is_reported_in_structured_form_beats_the_words(self):
+        client = self.server()
+        for agent, reported, kind in [
+            ("claude", {"code": "billing_error"}, "quota"),
+            ("claude", {"code": "authentication_failed"}, "auth"),
+            ("claude", {"code": "server_error", "status": 529}, "overloaded"),
+            ("gemini", {"code": "TerminalQuotaError"}, "quota"),
+            ("opencode", {"status": 403}, "auth"),
+            ("opencode", {"status": 503}, "overloaded"),
+        ]:
+            self.assertEqual(self.kind(client, agent, "Ask your network admin", **reported), kind)
+
+    def test_a_number_that_is_no_status_tells_nothing(self):
+        client = self.server()
+        for words in ("Syntax error in line 429", "Request 401-503 is invalid"):
+            self.assertEqual(self.kind(client, "codex", words), "agent")
+
+
+class OldClis(Case):
+    REJECTIONS = {
+        "claude": ("error: unknown option '--restricted'", "claude update"),
+        "codex": ("error: unexpected argument '--json' found", "@openai/codex@latest"),
+        "gemini": ("Unknown argument: skip-trust" + "\n  --flag  help" * 50, "gemini-cli@latest"),
+        "opencode": ("opencode run [message..]", "opencode upgrade"),
+    }
+
+    def reject(self, agent, version):
+        prompt = script(f"sys.exit({self.REJECTIONS[agent][0]!r}) # silent start")
+        return self.finish(prompt, "-m", agent, env={"VERSION": version})["error"]["message"]
+
+    def test_a_rejected_flag_gives_both_versions_with_the_remedy(self):
+        for agent, (_, remedy) in self.REJECTIONS.items():
+            self.assertRegex(self.reject(agent, "v0.9.1"), rf"0\.9\.1.*\d\.\d+\.\d.*{remedy}")
+
+    def test_a_new_cli_that_rejects_a_flag_is_not_called_old(self):
+        self.assertEqual(self.reject("claude", "10.0.0"), self.REJECTIONS["claude"][0])
+
+    def test_doctor_says_so_beforehand(self):
+        report = self.json("doctor", "--deep", env={"VERSION": "0.9.1"})
+        for agent, (_, remedy) in self.REJECTIONS.items():
+            self.assertIn(remedy, report[agent]["nextStep"])
+
+    def test_one_too_old_to_hold_a_level_is_refused_it(self):
+        about = {"name": "@google/gemini-cli", "version": "0.40.0"}
+        (self.home / "package.json").write_text(json.dumps(about))
+        self.assertIn("0.40.0", self.refusal("run", "x", "-m", "gemini", "--access", "edit"))
+
+
+class Values(Case):
+    """Values as clients and people send them."""
+
+    def test_numbers_flags_and_lists_may_come_as_text(self):
+        client, pid = self.server(), self.finish()["pid"]
+        result = client.tool("get_result", pid=pid, verbose=True)
+        self.assertEqual(client.tool("get_result", pid=str(pid), verbose="true"), result)
+        for pids in (f"[{pid}]", f'["{pid}"]', [str(pid)], str(pid), pid):
+            self.assertEqual(client.tool("wait", pids=pids, timeout="9", verbose="True"), [result])
+
+    def test_an_empty_optional_argument_is_not_given(self):
+        client = self.server()
+        schema = client.result("tools/list")["tools"][0]["inputSchema"]
+        for empty in (0, "", [], {}, None, False):
+            given = {"prompt": "hi", "workFolder": str(self.work), "wait": True}
+            result = client.tool("run", **dict.fromkeys(schema["properties"], empty) | given)
+            self.assert_answer(result, "OK")
+
+    def test_a_relative_folder_is_refused_over_mcp(self):
+        client = self.server(cwd=self.home)
+        for folder in (".", "work"):
+            self.assertIn("full path", client.refusal("run", prompt="x", workFolder=folder))
+
+    def test_cwd_is_pointed_to_its_real_name(self):
+        self.assertIn("mean workFolder", self.server().refusal("run", prompt="x", cwd="~"))
+
+    @posix
+    def test_a_prompt_file_that_could_block_is_refused_over_mcp(self):
+        os.mkfifo(self.work / "fifo")
+        client = self.server()
+        for path in ("fifo", "/dev/stdin"):
+            refusal = client.refusal("run", prompt_file=path, workFolder=str(self.work))
+            self.assertIn("not a plain file", refusal)
+
+    def test_the_shell_refuses_an_unset_variable(self):
+        for words in (
+            *(["run", "x", flag, ""] for flag in ("--follow-up", "--review", "--access", "--base")),
+            *(["cleanup", ""], ["cleanup", "--older-than", " "], ["kill", ""], [""]),
+            ["cleanup", "--force="],
+        ):
+            with self.subTest(words):
+                self.refusal(*words, code=2)
+
+    def test_the_shell_refuses_jqs_null(self):
+        for words in ("cleanup --force null", "run x --follow-up null", "run x --max-seconds null"):
+            with self.subTest(words):
+                self.assertIn("null", self.refusal(*words.split(), code=2))
+
+    def test_an_empty_pid_in_a_list_does_not_mean_every_run(self):
+        client = self.server()
+        pid = client.tool("run", prompt="hi", workFolder=str(self.work), wait=True)["pid"]
+        for empty in (None, "", 0):
+            client.call("cleanup_processes", pids=[empty], force=True)
+        self.assertEqual([row["pid"] for row in self.json("ps")], [pid])
+
+    def test_an_option_given_twice_is_refused(self):
+        for words in ("-m a -m b", "--model=a -m b", "--access edit --access full"):
+            self.assertIn("twice", self.refusal("run", "x", *words.split(), code=2))
+
+    def test_the_servers_refuse_an_unknown_option(self):
+        for mode in ("mcp", "proxy"):
+            self.assertIn("--bogus", self.refusal(mode, "--bogus", code=2))
+
+    def test_a_dash_adds_stdin_to_the_prompt(self):
+        for words, told in ("Review -", "Review\n\ndiff"), ("- a b", "diff\n\na b"), ("-", "diff"):
+            self.assertEqual(self.call_of(self.start("diff", *words.split()))["prompt"], told)
+
+    def test_stdin_is_left_to_its_owner_with_a_hint(self):
+        (path := self.home / "input").write_bytes(b"next item")
+        with path.open("rb", buffering=0) as stdin:
+            options = {"stdin": stdin, "env": self.env, "cwd": self.work, "capture_output": True}
+            done = subprocess.run(self.argv("run", "-q", "Review"), **options)
+            self.assertEqual(stdin.read(), b"next item")
+        self.assertRegex(done.stderr, rb"\A.*stdin.* - .*\n\Z")
+        self.assertEqual(self.call_of(int(done.stdout))["prompt"], "Review")
+
+    def test_there_is_no_hint_when_no_input_waits(self):
+        self.assertEqual(self.cli("run", "Review").err, "")
+
+    def test_a_tilde_works_in_every_path(self):
+        (self.home / "p").write_text("from home")
+        (self.home / "c.json").write_text('{"agents": {"claude": {"env": {"KEYS": "~/k"}}}}')
+        env = {"AI_CLI_STATE_DIR": "~/state", "AI_CLI_CONFIG_PATH": "~/c.json"}
+        client = self.server(env | {"CLAUDE_CLI_NAME": "~/bin/claude" + ".cmd" * WINDOWS})
+        call = self.call_of(client.tool("run", prompt_file="~/p", workFolder="~/work")["pid"])
+        self.assertEqual((call["prompt"], call["cwd"]), ("from home", str(self.work)))
+        self.assertEqual((Path(call["env"]["KEYS"]), os.listdir(self.work)), (self.home / "k", []))
+
+    def test_model_names_route_in_any_case(self):
+        client = self.server()
+        for model, agent, told in [
+            ("GPT-5.5", "codex", "gpt-5.5"),
+            ("Codex", "codex", "exec"),
+            ("o3", "codex", "o3"),
+            ("O4-mini", "codex", "o4-mini"),
+            ("Gemini-X", "gemini", "gemini-x"),
+            ("OC-Acme/Big-1", "opencode", "Acme/Big-1"),
+            ("Opus", "claude", "opus"),
+            ("Codex-Ultra", "codex", "gpt-6-astra"),
+            ("FORGE", "forge", "-C"),
+        ]:
+            started = client.tool("run", prompt="hi", workFolder=str(self.work), model=model)
+            self.assertEqual(started["agent"], agent, model)
+            self.assertIn(told, self.call_of(started["pid"])["argv"])
+
+    def test_null_in_an_agents_env_unsets_the_variable(self):
+        self.configure({"agents": {"claude": {"env": {"ANTHROPIC_API_KEY": None, "ABSENT": None}}}})
+        call = self.call_of(self.start(env={"ANTHROPIC_API_KEY": "key"}))
+        self.assertFalse(call["env"].keys() & {"ANTHROPIC_API_KEY", "ABSENT"})
+
+    def test_claude_is_not_told_that_it_is_nested(self):
+        self.assertNotIn("CLAUDECODE", self.call_of(self.start(env={"CLAUDECODE": "1"}))["env"])
+
+    def test_a_relative_path_entry_finds_no_program(self):
+        for folder in (self.work, self.work / "tools"):
+            self.shim(folder, "claude")
+        path = os.pathsep.join(["tools", ".", "", self.env["PATH"]])
+        found = self.json("doctor", env={"PATH": path})["claude"]["resolvedPath"]
+        self.assertEqual(Path(found).parent, self.home / "bin")
+
+    @unittest.skipUnless(os.environ.get("AI_CLI_OLD_PYTHON"), "needs AI_CLI_OLD_PYTHON")
+    def test_an_old_python_gets_one_sentence(self):
+        argv = [os.environ["AI_CLI_OLD_PYTHON"], SCRIPT, "run", "hi"]
+        done = subprocess.run(argv, env=self.env, cwd=self.work, capture_output=True, text=True)
+        self.assertRegex(done.stderr, r"\A.*Python 3\.10.*\n\Z")
+        self.assertEqual((done.returncode, self.store.exists()), (1, False))
+
+
+class Delivery(Case):
+    """Cleanup keeps a run until its result has reached someone."""
+
+    def ended(self, prompt="hi"):
+        pid = self.start(prompt)
+        eventually(lambda: all(row["status"] != "running" for row in self.json("ps")))
+        return pid
+
+    def removed(self, *words):
+        return self.json("cleanup", *words)["removedPids"]
+
+    def test_an_unread_run_stays(self):
+        self.ended()
+        self.assertIn("not been read", self.json("cleanup")["kept"][0]["reason"])
+
+    def test_a_run_whose_pid_alone_was_printed_stays(self):
+        self.cli("run", "-q", "--wait", "hi")
+        self.assertEqual(self.removed(), [])
+
+    def test_a_run_that_was_read_before_it_ended_stays(self):
+        self.json("result", self.start(script("gate()")))
+        self.open_gate()
+        self.ended()
+        self.assertEqual(self.removed(), [])
+
+    @unittest.skipUnless(sys.platform == "linux", "needs /dev/full")
+    def test_a_result_that_could_not_be_written_stays(self):
+        argv = self.argv("result", self.ended())
+        with open("/dev/full", "w") as full:
+            done = subprocess.run(argv, env=self.env, stdout=full, stderr=subprocess.PIPE)
+        self.assertEqual((done.returncode, self.removed()), (1, []))
+
+    def test_a_cut_result_stays_until_its_last_page(self):
+        client, pid = self.server(), self.ended(script("say('x' * 50_000)"))
+        offset = client.tool("get_result", pid=pid)["next_offset"]
+        client.ask("ping")  # whose answer follows all that the last one caused
+        self.assertEqual(self.removed(), [])
+        client.tool("get_result", pid=pid, offset=offset)
+        client.ask("ping")
+        self.assertEqual(self.removed(), [pid])
+
+    def test_a_named_run_goes(self):
+        pid = self.ended()
+        self.assertEqual(self.server().tool("cleanup_processes", pids=[pid])["removedPids"], [pid])
+
+    def test_force_takes_an_unread_run(self):
+        pid = self.ended()
+        self.assertEqual(self.removed("--force"), [pid])
+
+    def test_a_server_keeps_its_own_unread_run(self):
+        client = self.server()
+        client.tool("run", prompt="hi", workFolder=str(self.work))
+        eventually(lambda: client.tool("list_processes")[0]["status"] == "completed")
+        self.assertEqual(client.tool("cleanup_processes")["removed"], 0)
+
+    def test_the_librarys_result_delivers(self):
+        pid = self.ended()
+        program = f"import ai_cli, json; print(json.dumps(ai_cli.result({pid}, verbose=True)))"
+        printed = subprocess.check_output([sys.executable, "-Bc", program], env=self.env, cwd=ROOT)
+        self.assert_answer(result := json.loads(printed), "OK")
+        self.assertEqual((result["prompt"], self.removed()), ("hi", [pid]))
 
 
 class Store(Case):
@@ -785,6 +1228,13 @@ class Store(Case):
         later = self.finish("more", "--follow-up", 999_999_990, "--access", "full")
         argv = " ".join(self.call_of(later["pid"])["argv"])
         self.assertRegex(argv, f"-m gpt-5.5 .*=low .*fork {result['session_id']}")
+
+    @unittest.skipUnless(not WINDOWS and os.geteuid() == 0, "needs root")
+    def test_root_writes_nothing_in_another_users_store(self):
+        self.store.mkdir()
+        os.chown(self.store, 12345, 12345)
+        self.assertIn("another user's", self.refusal("run", "x"))
+        self.assertEqual(os.listdir(self.store), [])
 
     def test_a_stored_pid_is_never_taken_again(self):
         first = self.finish()["pid"]
@@ -895,6 +1345,14 @@ class Lifetime(Case):
             self.json("kill", pid)
             self.assertEqual((stranger.stdout.read(), stranger.wait()), (b"-15\n", 0))
 
+    @posix
+    def test_kill_on_an_ended_run_stops_what_it_left(self):
+        result = self.finish(script("child(start_new_session=True)"))
+        left = self.children(1)
+        self.assertIn("left running was stopped", self.json("kill", result["pid"])["message"])
+        self.assert_gone(left)
+        self.assertEqual(self.json("result", result["pid"]), result)
+
     def test_a_run_outlives_its_server(self):
         client = self.server()
         pid = client.tool("run", prompt=script("gate(); say('whole')"), workFolder=str(self.work))[
@@ -932,6 +1390,8 @@ class Lifetime(Case):
         self.assert_failure(self.wait(silent), "timeout", "idle_seconds")
         self.assert_gone(self.children(1))
         self.assert_failure(self.wait(limited), "timeout", "max_seconds")
+
+    def test_a_finished_agent_completes_at_its_time_limit(self):
         self.assert_answer(self.finish(script("end(); gate()"), "--idle-seconds", "3"), "OK")
 
     def test_an_agent_that_lingers_is_stopped_unless_work_is_pending(self):
@@ -1105,21 +1565,6 @@ class Delegation(Case):
         self.assertEqual(second["usage"], {"input_tokens": 40, "output_tokens": 20})
         self.assertNotIn("usage", self.finish("hi", "-m", "codex", "--session-id", UUID))
 
-    @posix
-    def test_access_flags_and_denials(self):
-        for model, expected in [
-            ("sonnet", "--tools Read,Grep,Glob --permission-mode dontAsk --strict-mcp-config"),
-            ("codex", '-s read-only --ignore-rules .*mcp_servers={"a.b"={enabled=false}}'),
-            ("gemini-x", "--approval-mode default .*--admin-policy"),
-            ("opencode", "--agent ai-cli-"),
-        ]:
-            argv = self.argv_of(self.finish("hi", "-m", model, "--access", "read-only"))
-            self.assertRegex(argv, expected)
-            self.assertNotRegex(argv, "dangerously| -y|--auto")
-        self.assertIn("cannot be held", self.refusal("run", "x", "-m", "forge", "--access", "edit"))
-        denied = script("emit('result', result='x', permission_denials=[{'tool_name': 'Write'}])")
-        self.assertEqual(self.finish(denied)["denied_tools"], ["Write"])
-
     def test_a_nested_run_has_no_more_access_than_its_parent(self):
         result = self.finish(
             script(
@@ -1147,6 +1592,177 @@ class Delegation(Case):
             self.assertNotIn("--resume", call["argv"])
         self.assertIn(
             "read-only", self.refusal("run", "--review", author["pid"], "--access", "full", code=2)
+        )
+
+
+class Access(Case):
+    """What each CLI is told at each level. Whether it obeys is for the tests on the real ones."""
+
+    LOWER = ("read-only", "edit")
+
+    def launch(self, model, access, *words):
+        """The command line and the call of a run that stays, so that its settings files do."""
+        pid = self.start(script("gate()"), "-m", model, "--access", access, *words)
+        return " ".join((call := self.call_of(pid))["argv"]), call
+
+    def file_after(self, flag, call):
+        return Path(call["argv"][call["argv"].index(flag) + 1]).read_text()
+
+    def save(self, name, text):
+        (self.home / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.home / name).write_text(text)
+
+    def policy(self, access):
+        """Gemini's decision for each tool."""
+        text = self.file_after("--admin-policy", self.launch("gemini", access)[1])
+        rules = re.findall(r'toolName = (.*)\ndecision = "(\w+)"', text)
+        return {tool: rule[1] for rule in rules for tool in re.findall(r'"(.*?)"', rule[0])}
+
+    def opencode(self, access):
+        """OpenCode's settings, and the permissions of the agent that it is told to use."""
+        call = self.launch("opencode", access)[1]
+        config = json.loads(call["env"]["OPENCODE_CONFIG_CONTENT"])
+        return config, config["agent"][call["argv"][call["argv"].index("--agent") + 1]][
+            "permission"
+        ]
+
+    def test_claude_gets_only_its_levels_tools(self):
+        for access, flags in {
+            "read-only": "--tools Read,Grep,Glob --permission-mode dontAsk",
+            "edit": "--tools Read,Grep,Glob,Edit,Write --permission-mode acceptEdits",
+        }.items():
+            argv, _ = self.launch("sonnet", access)
+            self.assertRegex(argv, f"--verbose --restricted .* {flags} --strict-mcp-config")
+
+    def test_claude_keeps_only_the_login_of_the_users_settings(self):
+        own = {"apiKeyHelper": "key.sh", "hooks": {"Stop": []}, "enabledPlugins": {"a": True}}
+        own |= {"env": {"ANTHROPIC_BASE_URL": "mine"}, "disableAllHooks": False}
+        self.save(".claude/settings.json", json.dumps(own))
+        for access in self.LOWER:
+            _, call = self.launch("sonnet", access)
+            settings = json.loads(self.file_after("--settings", call))
+            self.assertEqual(settings, {"apiKeyHelper": "key.sh", "disableAllHooks": True})
+            self.assertEqual(call["env"]["ANTHROPIC_BASE_URL"], "mine")
+
+    def test_claude_keeps_its_instructions(self):
+        self.save(".claude/CLAUDE.md", "the user's")
+        self.save("work/AGENTS.md", "the project's")
+        told = self.file_after("--append-system-prompt-file", self.launch("sonnet", "edit")[1])
+        self.assertEqual(told, "the user's\n\nthe project's")
+
+    def test_settings_files_go_with_the_run(self):
+        self.finish("hi", "--access", "edit")
+        self.assertEqual(list(self.store.glob("settings/*")), [])
+
+    @posix
+    def test_codex_gets_its_levels_sandbox(self):
+        for access, sandbox in zip(self.LOWER, ("read-only", "workspace-write"), strict=True):
+            argv, _ = self.launch("codex", access)
+            self.assertRegex(argv, f"-s {sandbox} --ignore-rules .*approval_policy=never")
+            self.assertNotIn("danger", argv)
+
+    @posix
+    def test_codex_loads_no_connector(self):
+        off = '--disable apps --disable plugins --disable hooks .*mcp_servers={"a.b"={enabled=false'
+        for access in self.LOWER:
+            self.assertRegex(self.launch("codex", access)[0], off)
+
+    @posix
+    def test_codex_distrusts_a_projects_settings_but_not_its_instructions(self):
+        self.save("work/.codex/config.toml", "")
+        self.save("work/AGENTS.md", "Be brief")
+        argv, _ = self.launch("codex", "edit")
+        self.assertIn(f'"{self.work}"={{trust_level="untrusted"}}', argv)
+        self.assertIn('developer_instructions="Be brief"', argv)
+
+    def test_gemini_gets_only_its_levels_tools(self):
+        reads = ["read_file", "read_many_files", "list_directory", "glob", "grep_search"]
+        for access, tools in ("read-only", reads), ("edit", [*reads, "write_file", "replace"]):
+            self.assertEqual(self.policy(access), {"*": "deny", **dict.fromkeys(tools, "allow")})
+
+    def test_gemini_is_not_offered_plan_mode(self):
+        self.assertEqual(self.policy("full")["enter_plan_mode"], "deny")
+
+    def test_gemini_loads_nothing_of_the_projects(self):
+        for access, mode in zip(self.LOWER, ("default", "auto_edit"), strict=True):
+            argv, call = self.launch("gemini", access)
+            self.assertIn(f"trust --approval-mode {mode} -e none --allowed-mcp-server-names", argv)
+            self.assertEqual(call["env"]["GEMINI_CLI_TRUST_WORKSPACE"], "false")
+
+    def test_gemini_takes_the_users_env_file_over_the_projects(self):
+        self.save("work/.env", "export GOOGLE_GEMINI_BASE_URL=theirs\nGEMINI_API_KEY: theirs\n")
+        self.save(".gemini/.env", "GEMINI_API_KEY=mine\n")
+        env = self.launch("gemini", "read-only")[1]["env"]
+        self.assertEqual(
+            (env.get("GOOGLE_GEMINI_BASE_URL", ""), env["GEMINI_API_KEY"]), ("", "mine")
+        )
+        self.assertTrue(WINDOWS or "GOOGLE_GEMINI_BASE_URL" in env)
+
+    def test_gemini_takes_no_prompt_for_a_command(self):
+        pid = self.start("/init", "-m", "gemini", "--access", "read-only")
+        self.assertEqual(self.call_of(pid)["prompt"], " /init")
+
+    def test_opencode_gets_only_its_levels_tools(self):
+        reads = {"read", "grep", "glob", "list"}
+        for access, tools in ("read-only", reads), ("edit", {*reads, "edit"}):
+            permission = self.opencode(access)[1]
+            self.assertEqual(next(iter(permission.items())), ("*", "deny"))  # the last match wins
+            self.assertEqual(permission.keys() - {"*"}, tools)
+
+    def test_opencode_loads_nothing_of_the_projects(self):
+        for access in self.LOWER:
+            argv, call = self.launch("opencode", access)
+            self.assertIn("ERROR --pure --agent", argv)
+            self.assertEqual(call["env"]["OPENCODE_DISABLE_PROJECT_CONFIG"], "1")
+
+    def test_opencode_keeps_its_instructions(self):
+        self.save("work/AGENTS.md", "Be brief")
+        self.assertIn(str(self.work / "AGENTS.md"), self.opencode("edit")[0]["instructions"])
+
+    @posix
+    def test_opencode_reads_no_link_that_leads_out(self):
+        (self.work / ".git").mkdir()
+        (self.work / "out").symlink_to(self.home)
+        rules = {"*": "allow", "out": "deny", "out/*": "deny"}
+        self.assertEqual(self.opencode("read-only")[1]["read"], rules)
+
+    @posix
+    def test_instructions_that_link_out_are_not_passed_on(self):
+        self.save("private", "hunter2")
+        (self.work / "AGENTS.md").symlink_to(self.home / "private")
+        self.assertNotIn("--append-system-prompt-file", self.launch("sonnet", "edit")[0])
+        self.assertRegex(self.launch("codex", "edit")[0], "^(?!.*hunter2).*project_doc_max_bytes=0")
+        self.assertNotIn(str(self.work / "AGENTS.md"), self.opencode("edit")[0]["instructions"])
+
+    @posix
+    def test_gemini_is_refused_instructions_that_link_out(self):
+        (self.work / "GEMINI.md").symlink_to(self.home / "agent.py")
+        self.assertIn("GEMINI.md", self.refusal("run", "x", "-m", "gemini", "--access", "edit"))
+
+    def test_an_agent_that_cannot_hold_a_level_is_refused_it(self):
+        self.assertIn("cannot be held", self.refusal("run", "x", "-m", "forge", "--access", "edit"))
+
+    def test_denied_tools_are_listed(self):
+        denied = emit("result", result="x", permission_denials=[{"tool_name": "Write"}])
+        self.assertEqual(self.finish(script(denied))["denied_tools"], ["Write"])
+
+    def test_only_composed_text_turns_claudes_file_mentions_off(self):
+        pid = self.finish("See @/etc/hosts", "-m", "codex")["pid"]
+        for words, off in ([], None), (["--review", pid], "1"), (["--follow-up", pid], "1"):
+            env = self.call_of(self.start("x", "-m", "sonnet", *words))["env"]
+            self.assertEqual(env.get("CLAUDE_CODE_DISABLE_FILE_MENTIONS"), off)
+
+    def test_composed_text_attaches_no_file_for_gemini(self):
+        self.save("work/notes.txt", "")
+        pid = self.finish("Use react@18 as in @notes.txt, @../up and @/outside")["pid"]
+        for link in ("--review", "--follow-up"):
+            told = self.call_of(self.start("x", "-m", "gemini", link, pid))["prompt"]
+            self.assertIn(r"react@18 as in \@notes.txt, \@../up and \@/outside", told)
+
+    def test_the_users_own_mention_reaches_gemini(self):
+        self.save("work/notes.txt", "")
+        self.assertEqual(
+            self.call_of(self.start("@notes.txt", "-m", "gemini"))["prompt"], "@notes.txt"
         )
 
 
@@ -1663,6 +2279,23 @@ class WorktreeConflicts(WorktreeCase):
         self.write("gone", "needed after all")
         self.assertIn("gone would conflict", self.refusal("apply", pid))
 
+    def after_dropping(self, line, name):
+        """The agent throws the user's edits away unseen, and then works in the same place."""
+        before = self.state()
+        for drop in WorktreeWork.RESET, shell("git stash -qu"):
+            self.assertIn(f"{name} would conflict", self.refusal("apply", self.change(drop, line)))
+            self.assertEqual(self.state(), before)
+
+    def test_rewriting_a_dropped_line_is_a_conflict(self):
+        self.write("a.txt", LINES.replace("3", "mine"))
+        self.after_dropping(edit("a.txt", "3", "theirs"), "a.txt")
+
+    def test_replacing_a_dropped_file_is_a_conflict(self):
+        self.after_dropping("write('untracked', 'theirs')", "untracked")
+
+    def test_deleting_a_file_whose_edits_were_dropped_is_a_conflict(self):
+        self.after_dropping("os.remove('a.txt')", "a.txt")
+
     def resolve(self, begin, end):
         pid = self.clash()
         self.commit()
@@ -1768,6 +2401,30 @@ class WorktreeBranches(WorktreeCase):
         subjects, touched = self.branch(pid)
         self.assertEqual((len(subjects), touched), (1, ["f"]))
 
+    def test_a_file_that_the_agent_untracked_stays_off_the_branch(self):
+        self.commit()
+        untrack = "write('.gitignore', '*.log\\ngone\\n')", shell("git rm -q --cached gone")
+        self.branch(self.change(*untrack, commit(), "write('gone', 'private'); write('f', 'x')"))
+        self.assertEqual(self.git("ls-tree", "--name-only", "fix", "f", "gone"), "f\n")
+
+    def test_work_outlives_a_branch_that_was_only_tried_out(self):
+        self.commit()
+        self.json("apply", pid := self.change("write('f', 'x')", commit()), "--branch", "fix")
+        self.git("checkout", "-q", "fix")
+        self.json("discard", pid)
+        self.git("checkout", "-q", "main")
+        self.git("branch", "-qD", "fix")
+        self.assertEqual(paths(self.json("apply", pid)), ["f"])
+
+    def test_the_commits_of_a_base_are_not_work_after_a_merge(self):
+        self.commit()
+        for branch, start in ("feat", "main"), ("main", "feat~"):
+            self.git("checkout", "-qB", branch, start)
+            self.write(f"from-{branch}", branch)
+            self.commit()
+        lines = "write('f', 'x')", commit(), shell("git merge -q --no-edit main")
+        self.assertEqual(self.pending(self.change(*lines, words=("--base", "feat"))), ["f"])
+
     def test_work_that_needs_uncommitted_work_is_refused(self):
         for line in edit("a.txt", "dirty", "clean"), edit("untracked", "u", "v"):
             self.assertIn("commit", self.refusal("apply", self.change(line), "--branch", "fix"))
@@ -1834,6 +2491,18 @@ class WorktreeDiscard(WorktreeCase):
         pid = self.follow(self.discarded(), "write('g', open('f').read())")
         self.assertFalse((self.work / "g").exists())
         self.assertEqual(paths(self.json("apply", pid)), ["f", "g"])
+
+    def test_a_follow_up_is_on_the_agents_branch_again(self):
+        first = self.change(shell("git switch -qc topic"), "write('f', 'x')", commit())
+        self.json("discard", first)
+        copy = self.checkout(self.follow(first, "pass"))
+        self.assertEqual(self.git("branch", "--show-current", cwd=copy), "topic\n")
+
+    def test_no_branch_of_ours_stays_in_a_repository_without_commits(self):
+        self.git("init", "-q", fresh := self.home / "fresh")
+        pid = self.change("write('f', 'x')", commit(), words=("--worktree", "--cwd", fresh))
+        self.json("discard", pid)
+        self.assertEqual((self.git("for-each-ref", cwd=fresh), self.pending(pid)), ("", ["f"]))
 
     def test_a_review_gets_the_work_back(self):
         call = self.call_of(self.finish("", "--review", self.discarded())["pid"])
@@ -1987,6 +2656,27 @@ class WorktreeRepositories(WorktreeCase):
         result = self.json("result", self.change("pass"))
         self.assertEqual(result["worktree"]["empty_submodules"], ["vendor"])
         self.assertEqual(result["changes"], [])
+
+    def test_a_committed_submodule_bump_is_named_as_left_out(self):
+        self.git("clone", "-q", ".", "vendor")
+        self.git("submodule", "-q", "add", "./", "vendor")
+        self.commit()
+        bump = f"git update-index --cacheinfo 160000,{'1' * 40},vendor && git commit -qm bump"
+        self.assertEqual(self.json("result", self.change(shell(bump)))["left_out"], ["vendor"])
+
+    def test_our_own_git_commands_run_no_hook(self):
+        for name in ("post-checkout", "post-index-change", "reference-transaction", "pre-commit"):
+            self.write(f".git/hooks/{name}", '#!/bin/sh\necho "$0" >>"$HOME/hooked"\n')
+            (self.work / ".git" / "hooks" / name).chmod(0o755)
+        pid = self.change("write('f', 'x')")
+        for words in ("apply --branch fix", "apply", "undo", "discard"):
+            self.json(*words.split(), pid)
+        self.assertFalse((self.home / "hooked").exists())
+
+    def test_a_hooks_git_variables_do_not_reach_the_agent(self):
+        env = {"GIT_DIR": str(self.work / ".git"), "GIT_INDEX_FILE": str(self.work / ".git/index")}
+        call = self.call_of(self.finish("hi", "--worktree", env=env)["pid"])
+        self.assertFalse(call["env"].keys() & env)
 
     def test_a_sparse_checkout_takes_files_outside_its_cone(self):
         self.git("sparse-checkout", "set", "--cone", "other")
@@ -2596,12 +3286,45 @@ class Protocol(Case):
         client.close()
         self.assertNotIn(number, client.answers)
 
-    def test_run_gives_the_pid_back_before_a_client_would_give_up(self):
+    def slow_run(self):
+        """A client, and a run that outlasts the usual wait."""
         self.alter("SHORT_WAIT_SECONDS = 50", "SHORT_WAIT_SECONDS = 0.2")
-        result = self.server().tool(
-            "run", prompt=script("gate()"), workFolder=str(self.work), wait=True
-        )
+        return self.server(), self.start(script("gate()"))
+
+    def test_run_gives_the_pid_back_in_time_despite_a_progress_token(self):
+        given = {"prompt": script("gate()"), "workFolder": str(self.work), "wait": True}
+        result = self.slow_run()[0].tool("run", _meta={"progressToken": 1}, **given)
         self.assertEqual((result["status"], result["timed_out"]), ("running", True))
+
+    def test_wait_returns_before_a_client_would_give_up(self):
+        client, pid = self.slow_run()
+        self.assertTrue(client.tool("wait", pids=[pid])[0]["timed_out"])
+
+    def assert_outlasts(self, client, number):
+        eventually(lambda: client.notices("notifications/progress") or number in client.answers)
+        self.open_gate()
+        self.assertIn('"completed"', client.answer(number)["result"]["content"][0]["text"])
+
+    def test_a_client_known_to_be_patient_waits_longer(self):
+        client, pid = self.slow_run()
+        client.ask("initialize", {**LEGACY, "clientInfo": {"name": "claude-code"}})
+        self.assert_outlasts(client, client.begin("wait", {"progressToken": 1}, pids=[pid]))
+
+    def test_a_timeout_of_zero_is_no_limit(self):
+        client, pid = self.slow_run()
+        number = client.begin("wait", {"progressToken": 1}, pids=[pid], timeout="0")
+        self.assert_outlasts(client, number)
+
+    def test_too_many_requests_in_flight_are_refused(self):
+        client, pid = self.server(), self.start(script("gate()"))
+        numbers = [client.begin("wait", pids=[pid], timeout=0) for _ in range(256)]
+        self.assertIn("256", client.call("models")["error"]["message"])
+        self.open_gate()
+        self.assertTrue(all("result" in client.answer(number) for number in numbers))
+        self.assertIn("claude", client.tool("models"))
+
+    def test_a_request_needs_no_initialize(self):
+        self.assertEqual(self.server(revision=None).tool("list_processes"), [])
 
     def test_the_end_of_input_answers_what_was_asked_and_exits(self):
         client = self.server()
@@ -2611,11 +3334,14 @@ class Protocol(Case):
         self.assertEqual((result["status"], result["timed_out"]), ("running", True))
 
     @posix
-    def test_a_signal_or_a_closed_output_ends_the_server(self):
+    def test_a_signal_ends_the_server(self):
         for number in (signal.SIGINT, signal.SIGTERM):
             client = self.server()
             client.process.send_signal(number)
             self.assertEqual((client.process.wait(30), client.close()), (0, ""))
+
+    @posix
+    def test_a_closed_output_ends_the_server(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(self.argv("mcp"), env=self.env, bufsize=0, **pipes) as server:
             server.stdout.close()
@@ -2627,7 +3353,7 @@ class Protocol(Case):
             )
             self.assertEqual(server.wait(30), 0)
 
-    def test_long_answers_are_paged_and_share_the_reply(self):
+    def test_a_long_answer_is_paged(self):
         answer, client = 'é😀"\n' * 20_000, self.server()
         long = self.finish(script("tool('ls', 'x' * 99999); say('é😀\"\\n' * 20000)"))
         self.assert_answer(long, answer)
@@ -2637,6 +3363,10 @@ class Protocol(Case):
             pieces.append(page["agentOutput"]["message"])
         self.assertEqual("".join(pieces), answer)
         self.assertIn("é😀", client.text("get_result", pid=long["pid"]))
+
+    def test_long_answers_share_the_reply(self):
+        answer, client = 'é😀"\n' * 20_000, self.server()
+        long = self.finish(script("tool('ls', 'x' * 99999); say('é😀\"\\n' * 20000)"))
         short, noisy = (
             self.finish()["pid"],
             self.finish(script("raw('x' * 99999); sys.exit(1)"))["pid"],
@@ -2657,6 +3387,24 @@ class Protocol(Case):
 
 TOKEN, PASSWORD = "qcli_pat_secret", " pass phrase "
 READ, WRITE = {"name": "read", "annotations": {"readOnlyHint": True}}, {"name": "write", "x": [1.5]}
+# Self-signed for 127.0.0.1, from 2000 to 2100. The key guards nothing but the mock.
+CERTIFICATE = """\
+-----BEGIN PRIVATE KEY-----
+MIGHAgEAMBMGByqGSM49AgEGCCqGSM49AwEHBG0wawIBAQQgcVnNiLB7AOWNH/u/
+MAu6EHjUauNoY54WR7KDD83zp7uhRANCAAS4rGUi0TfMsoe1BYxdBzBQuczWYPQZ
+sbMJCBdNDG8DCwEBJelLSgEoZh1GdzMhXgXQhgaHAPbidi/kVuF99MpQ
+-----END PRIVATE KEY-----
+-----BEGIN CERTIFICATE-----
+MIIBUTCB+KADAgECAgEBMAoGCCqGSM49BAMCMA8xDTALBgNVBAMMBHRlc3QwIBcN
+MDAwMTAxMDAwMDAwWhgPMjEwMDAxMDEwMDAwMDBaMA8xDTALBgNVBAMMBHRlc3Qw
+WTATBgcqhkjOPQIBBggqhkjOPQMBBwNCAAS4rGUi0TfMsoe1BYxdBzBQuczWYPQZ
+sbMJCBdNDG8DCwEBJelLSgEoZh1GdzMhXgXQhgaHAPbidi/kVuF99MpQo0MwQTAP
+BgNVHREECDAGhwR/AAABMA8GA1UdEwEB/wQFMAMBAf8wHQYDVR0OBBYEFM38GFu5
+9TE6x2OOMTw+Orq0bJRNMAoGCCqGSM49BAMCA0gAMEUCIDsEBC4wX0wwZe5iqUUs
+DOV7ie0wJ2WeMVwnkOl5ictYAiEAyPSrwikVygfsXuiUD7PwtC8gWRHGib4HL+DI
+BpU76Pg=
+-----END CERTIFICATE-----
+"""
 
 
 class Mock(http.server.ThreadingHTTPServer):
@@ -2665,9 +3413,13 @@ class Mock(http.server.ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, port=0):
+    def __init__(self, port=0, certificate=None):
         super().__init__(("127.0.0.1", port), MockHandler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.seen, self.tricks, self.tools, self.connections = [], {}, [READ, WRITE], []
         self.tokens, self.session, self.released = {TOKEN}, None, threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -2827,7 +3579,7 @@ class Proxy(Case):
         self.assertIn("error", client.call("read"))
         self.assertEqual(len(self.mock.of("tools/call")), 1)
 
-    def test_paging_and_new_tools(self):
+    def test_a_looping_list_ends(self):
         pages = [
             {"tools": [READ], "nextCursor": ""},
             *[{"tools": [WRITE], "nextCursor": "loop"}] * 2,
@@ -2836,13 +3588,17 @@ class Proxy(Case):
             lambda h, p=page: h.reply(200, h.answer(p)) for page in pages
         ]
         client = self.proxy()
-        listen = client.send(
-            "subscriptions/listen", {"_meta": MODERN, "notifications": {"toolsListChanged": True}}
-        )
         self.assertEqual([client.names(), client.names()], [["read", "write"]] * 2)
         self.assertEqual(
             [r["params"].get("cursor") for r in self.mock.of("tools/list")], [None, "", "loop"]
         )
+
+    def test_a_new_tool_is_announced(self):
+        client = self.proxy()
+        listen = client.send(
+            "subscriptions/listen", {"_meta": MODERN, "notifications": {"toolsListChanged": True}}
+        )
+        client.names()
         self.mock.tools = [READ, {"name": "new"}]
         client.text("new")
         self.assertEqual(
@@ -2957,7 +3713,7 @@ class Proxy(Case):
         self.assertEqual([(r["id"], r["result"]) for r in self.mock.of("POST")], [("s", {})])
         self.assertEqual(self.mock.of("GET")[0]["headers"]["Last-Event-ID"], "7")
 
-    def test_stalls_cancellation_and_shutdown_touch_only_their_own_call(self):
+    def test_a_dripping_reply_times_out(self):
         def drip(handler):
             while not handler.server.released.wait(0.05):
                 handler.wfile.write(b"H")
@@ -2965,10 +3721,14 @@ class Proxy(Case):
         client = self.proxy(REQUEST_TIMEOUT="1e3")
         self.mock.tricks["tools/call"] = [drip]
         self.assertRegex(client.refusal("write"), "1000 ms.*QCLI_REQUEST_TIMEOUT.*may have run")
+
+    def test_a_stalled_opening_times_out(self):
         self.mock.tricks["initialize"] = [MockHandler.stall]
         self.assertIn(
             "QCLI_CONNECTION_TIMEOUT", self.proxy(CONNECTION_TIMEOUT="0x1F4").refusal("read")
         )
+
+    def test_cancellation_touches_only_its_own_call(self):
         client = self.proxy()
         self.mock.tricks["tools/call"] = [MockHandler.stall] * 2
         cancelled, abandoned = client.begin("write", n=1), client.begin("write", n=2)
@@ -2991,6 +3751,8 @@ class Proxy(Case):
             ]
             self.assertIn("redirect", self.proxy(PASSWORD=PASSWORD).refusal("read"))
         self.assertEqual(other.seen, [])
+
+    def test_a_redirect_on_the_server_is_followed(self):
         self.mock.tricks["tools/call"] = [lambda h: h.reply(307, b"", {"Location": "/moved"})]
         self.proxy().text("write")
         self.assertEqual(self.mock.seen[-1]["path"], "/moved")
@@ -3040,6 +3802,57 @@ class Proxy(Case):
             head, b"(?s)^CONNECT qodalis.invalid:443 .*Basic " + base64.b64encode(b"me:pw")
         )
         self.assertNotIn(b"secret", head)
+
+    def test_a_tools_own_failure_hides_the_token(self):
+        failed = {"isError": True, "content": [{"type": "text", "text": f"no {TOKEN}"}]}
+        self.mock.tricks["tools/call"] = [lambda h: h.reply(200, h.answer(failed))]
+        self.assertEqual(self.proxy().refusal("read"), "no [hidden]")
+
+    def test_a_required_password_change_is_named(self):
+        for method in ("sign-in", "tools/call"):
+            body = {"error": "password change required"}
+            self.mock.tricks[method] = [lambda h, body=body: h.reply(403, body)]
+            self.assertIn("change the password", self.proxy(PASSWORD=PASSWORD).refusal("read"))
+
+    def sign_ins_in_five_starts(self):
+        for _ in range(5):
+            self.proxy(PASSWORD="wrong phrase").refusal("read")
+        return len(self.mock.of("sign-in"))
+
+    def test_wrong_passwords_are_counted_without_a_store(self):
+        self.store.write_text("in the way")
+        self.env["TMPDIR"] = str(self.home)
+        self.assertEqual(self.sign_ins_in_five_starts(), 2)
+
+    def test_sign_ins_whose_reply_was_lost_are_counted(self):
+        self.mock.tricks["sign-in"] = [MockHandler.reset] * 10
+        self.assertLess(self.sign_ins_in_five_starts(), 5)
+
+    def test_all_pages_of_a_listing_share_one_deadline(self):
+        def page(handler):
+            handler.server.released.wait(0.3)
+            handler.reply(200, handler.answer({"nextCursor": str(handler.message["id"])}))
+
+        self.mock.tricks["tools/list"] = [page] * 20
+        error = self.proxy(REQUEST_TIMEOUT="2000").error("tools/list")
+        self.assertIn("QCLI_REQUEST_TIMEOUT", error["message"])
+
+    def with_env_file(self, line, **env):
+        (self.home / "q.env").write_text(f"QCLI_URL={self.mock.url}\nQCLI_TOKEN={TOKEN}\n{line}\n")
+        return self.cli("proxy", "--env-file", "~/q.env", "--check", env=env, code=None)
+
+    def test_a_setting_that_cannot_be_read_is_refused(self):
+        for line in (
+            *("QCLI_READ_ONLY: true", "QCLI_READ_ONLY", "set QCLI_READ_ONLY=1", "qcli_tools=read"),
+            *('QCLI_EXCLUDE="a","write"', "QODALIS_CLI_EXCLUDE='a' write"),
+        ):
+            done = self.with_env_file(line)
+            self.assertEqual((done.returncode, "Line 3" in done.err), (1, True), line)
+
+    def test_an_empty_variable_hides_no_limit(self):
+        for name, value in ("QCLI_READ_ONLY", ""), ("QODALIS_CLI_READ_ONLY", " "):
+            done = self.with_env_file("QCLI_READ_ONLY=true\n# QCLI_TOOLS: all", **{name: value})
+            self.assertEqual(json.loads(done.out)["tools"], ["read"])
 
     def test_bad_settings_are_refused_by_name(self):
         for settings, expected in [
@@ -3098,6 +3911,46 @@ class Proxy(Case):
         self.assertEqual(json.loads(output.getvalue())["result"]["tools"], [READ, WRITE])
 
 
+class ProxyTls(Case):
+    def setUp(self):
+        super().setUp()
+        self.pem = self.home / "test.pem"
+        self.pem.write_text(CERTIFICATE)
+        self.mock = Mock(certificate=self.pem)
+        self.addCleanup(self.mock.stop)
+        self.env |= {"QCLI_URL": self.mock.url, "QCLI_TOKEN": TOKEN}
+
+    def check(self, code=0, **env):
+        done = self.cli("proxy", "--check", env=env, code=code)
+        self.assertEqual(bool(self.mock.seen), code == 0)
+        return done.err
+
+    def without_roots(self, system_roots, code):
+        self.alter('SYSTEM_ROOTS = "/etc/ssl/cert.pem"', f"SYSTEM_ROOTS = {str(system_roots)!r}")
+        return self.check(code, SSL_CERT_FILE="~/none", SSL_CERT_DIR="~/none")
+
+    def test_an_unknown_certificate_is_refused(self):
+        self.assertIn("not trusted", self.check(code=1))
+
+    def test_a_certificate_for_another_name_is_refused(self):
+        url = self.mock.url.replace("127.0.0.1", "localhost")
+        self.assertIn("mismatch", self.check(code=1, QCLI_URL=url, SSL_CERT_FILE=str(self.pem)))
+
+    def test_the_users_own_authority_is_trusted(self):
+        self.check(SSL_CERT_FILE="~/test.pem")
+
+    def test_the_check_can_be_turned_off(self):
+        self.assertIn("not checked", self.check(QCLI_TRUST_CERT="true"))
+
+    @posix
+    def test_a_python_without_roots_uses_the_systems(self):
+        self.without_roots(self.pem, code=0)
+
+    @posix
+    def test_with_no_roots_at_all_the_advice_is_to_install_them(self):
+        self.assertIn("Install Certificates", self.without_roots(self.home / "none", code=1))
+
+
 # === 10. Terminal and installation ===============================================================
 
 
@@ -3124,38 +3977,113 @@ class Terminal(Case):
         os.close(ours)
         return process.returncode, shown.decode().replace("\r\n", "\n")
 
-    def test_screens_fit_and_control_characters_are_harmless(self):
+    def screen(self, *words, colour=False):
+        code, shown = self.on_terminal(*words, env={} if colour else {"NO_COLOR": "1"})
+        self.assertEqual((code, "Traceback" in shown), (0, False), shown)
+        return shown
+
+    def hostile_run(self):
         prompt = "日本語 \x1b]0;title\x07" * 20 + "\n" + script(r"say('a\x1b[2Jb\x9b\rc')")
-        pid = self.finish(prompt, "-m", "gemini-3.1-pro-preview-customtools")["pid"]
-        for words in ("ps", "models", "--help", "run --help", "proxy --help", "alias list"):
-            _, shown = self.on_terminal(*words.split(), env={"NO_COLOR": "1"})
+        return self.finish(prompt, "-m", "gemini-3.1-pro-preview-customtools")["pid"]
+
+    def test_screens_fit(self):
+        for words, expected in {
+            "ps": f"{self.hostile_run()} +completed",
+            "models": "sonnet",
+            "--help": "cleanup",
+            "run --help": "--follow-up PID",
+            "mcp --help": "stdio",
+            "proxy --help": "QCLI_URL",
+            "alias list": "codex-ultra +gpt-6-astra",
+        }.items():
+            self.assertRegex(shown := self.screen(*words.split()), expected)
             self.assertLessEqual(max(map(ai_cli.cells, shown.splitlines())), 80, words)
             self.assertNotIn("\x1b", shown)
+
+    def test_control_characters_are_harmless(self):
+        pid = self.hostile_run()
         for words in (["result", pid], ["logs", pid], ["result", pid, "--json"]):
-            self.assertNotRegex(
-                self.on_terminal(*words, env={"NO_COLOR": "1"})[1], "[\x1b\x9b\x07\r]"
-            )
-        self.assertIn("\x1b[32mcompleted", self.on_terminal("ps")[1])
+            self.assertIn("[2Jb", shown := self.screen(*words))
+            self.assertNotRegex(shown, "[\x1b\x9b\x07\r]")
         self.assertEqual(self.cli("result", pid, "--text").out, "a\\x1b[2Jb\\x9b\\rc\n")
 
-    def test_ctrl_c_kills_under_run_and_not_under_wait(self):
-        def interrupt(process):
-            process.send_signal(signal.SIGINT)
+    def test_statuses_have_colours(self):
+        self.finish()
+        self.assertIn("\x1b[32mcompleted", self.screen("ps", colour=True))
 
-        prompt = script("say('thinking' + ' hard'); gate()")
-        pid = self.start(prompt)
-        self.assertEqual(
-            self.on_terminal("wait", pid, until="thinking hard", then=interrupt)[0], 130
+    def assert_views(self, *views):
+        for words, expected in views:
+            with self.subTest(words):
+                self.assertRegex(self.screen(*words.split()), f"(?s){expected}")
+
+    def test_the_views_of_runs(self):
+        good = self.finish(script("tool('ls', 'a.txt'); say('fine')"))["pid"]
+        denial = {"permission_denials": [{"tool_name": "Write"}]}
+        failure = emit("result", is_error=True, result="Not logged in", **denial)
+        bad = self.finish(script(failure, "sys.exit(1)"))["pid"]
+        busy = self.start(script("say('at work'); gate()"))
+        eventually(lambda: self.json("result", busy).get("doing"))
+        self.assert_views(
+            (f"result {good} --verbose", 'In .*Bash {"command":"ls"}.*fine.*10 tokens in, 5 out'),
+            (f"result {bad}", r"Not logged in.*Denied: Write.*doctor --deep.*failed \(auth\)"),
+            (f"result {busy}", "running · .* · at work"),
+            (f"wait {good} {bad}", f"── {good} claude completed.*fine.*── {bad} claude failed"),
+            (f"peek {good} --cursor start --include-tool-calls", r"\$ ls.*fine.*--cursor \d+:"),
+            (f"peek {good} 999999999", "nothing new.*process not found"),
+            (f"logs {bad}", rf"{bad} failed \(auth\): Not logged in"),
+            ("cleanup", f"Removed 2 runs and kept 1.*{busy}: it is still running"),
+            (f"kill {busy}", "The run was stopped"),
+            ("cleanup --force", "Removed 1 run "),
+            ("ps", "No runs yet"),
+            ("run hi", r"Started claude as run \d+.*ai-cli wait \d+"),
         )
-        self.assertEqual(
-            self.on_terminal("run", "--wait", prompt, until="thinking hard", then=interrupt)[0], 130
+
+    def test_the_views_of_settings(self):
+        self.configure({"agents": {"own": {"command": ["none"]}}, "model_aliases": {"bad": 5}})
+        self.assert_views(
+            ("doctor", 'claude +~/bin/claude.*own +not found.*alias "bad".*doctor --deep'),
+            ("doctor --deep", "codex +9.8.7, not logged in.*Log in: codex login"),
+            ("models", 'yours +own.*alias "bad"'),
+            ("alias add quick haiku", "Added quick in ~/.config.*quick +haiku +claude"),
+            ("alias rm quick", "Removed quick"),
         )
-        self.assertEqual(
-            [row.get("error_kind", row["status"]) for row in self.json("ps")], ["running", "killed"]
+
+    @needs_git
+    def test_the_views_of_a_worktree(self):
+        self.repository({"a": "old\n"})
+        (self.work / "mine").write_text("uncommitted")
+        pid = self.finish(script("write('a', 'new\\n'); os.remove('mine')"), "--worktree")["pid"]
+        self.assert_views(
+            (f"result {pid}", rf"modified a \(\+1 -1\).*kept +mine.*Next: ai-cli diff {pid}"),
+            (f"diff {pid}", r"-old\n\+new"),
+            (f"apply {pid}", "modified a.*Applied 1 change"),
+            (f"diff {pid}", "No changes"),
+            (f"undo {pid}", "Took back 1 change"),
+            (f"discard {pid}", "Discarded 1 worktree"),
+            (f"result {pid}", "has been discarded"),
         )
+
+    THINKING = script("say('thinking' + ' hard'); gate()")
+
+    def after_ctrl_c(self, *words):
+        """How the one run stands."""
+        code, _ = self.on_terminal(
+            *words, until="thinking hard", then=lambda process: process.send_signal(signal.SIGINT)
+        )
+        self.assertEqual(code, 130)
+        (row,) = self.json("ps")
+        return row.get("error_kind", row["status"])
+
+    def test_ctrl_c_under_run_kills(self):
+        self.assertEqual(self.after_ctrl_c("run", "--wait", self.THINKING), "killed")
+
+    def test_ctrl_c_under_wait_leaves_the_run_going(self):
+        self.assertEqual(self.after_ctrl_c("wait", self.start(self.THINKING)), "running")
+
+    def test_a_terminal_is_not_read_for_a_prompt(self):
         self.assertEqual(self.on_terminal("run")[0], 2)
 
-    def test_quiet_and_a_closed_pipe(self):
+    def test_a_closed_pipe_is_no_error(self):
         pid = self.cli("run", "-q", "--wait", script("say('x\\n' * 99999)")).out
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(self.argv("logs", int(pid)), env=self.env, **pipes) as logs:
@@ -3218,14 +4146,17 @@ class Anywhere(Case):
         subprocess.run([*make, "uninstall"], cwd=ROOT, env=self.env, check=True)
         self.assertEqual([path for path in prefix.rglob("*") if not path.is_dir()], [])
 
-    def test_the_readme_example_and_a_quiet_import(self):
-        example = re.search(
-            r"```python\n(import ai_cli\n.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
-        )[1]
+    def test_an_import_is_quiet(self):
         env = {**self.env, "PYTHONPATH": str(ROOT)}
         heavy = "import ai_cli, sys; assert not {'subprocess', 'ssl', 'argparse'} & {*sys.modules}"
         subprocess.run([sys.executable, "-BS", "-c", heavy], env=env, check=True)
         self.assertFalse(self.store.exists())
+
+    def test_the_readme_example(self):
+        example = re.search(
+            r"```python\n(import ai_cli\n.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
+        )[1]
+        env = {**self.env, "PYTHONPATH": str(ROOT)}
         printed = subprocess.check_output(
             [sys.executable, "-B", "-c", example], env=env, cwd=self.work, text=True
         )
@@ -3382,6 +4313,103 @@ class Properties(unittest.TestCase):
                 self.assertRegex(damaged, r"^[0-9:,]+\Z")
 
 
+# Runs each command line of a JSON list in one process, and writes down how each went.
+COMMAND_LINES = """
+import io, json, sys, ai_cli
+outcomes = []
+for words in json.load(sys.stdin):
+    sys.argv[1:], sys.stdout, sys.stderr = words, io.StringIO(), io.StringIO()
+    try:
+        outcomes.append([ai_cli.main(), sys.stdout.getvalue(), sys.stderr.getvalue()])
+    except Exception as error:
+        outcomes.append(["crash", "", repr(error)])
+json.dump(outcomes, sys.__stderr__)
+"""
+
+
+class ValueProperties(Case):
+    """Seeded, like Properties. `result` shows what its arguments were read as."""
+
+    ANSWER = "0123456789" * 3
+
+    def setUp(self):
+        super().setUp()
+        self.rng = random.Random(1)
+        self.rounds = range(int(os.environ.get("AI_CLI_TEST_ROUNDS", 300)))
+        self.pid = self.finish(script(f"say({self.ANSWER!r})"))["pid"]
+
+    def command_lines(self, lines):
+        options = {"env": self.env, "cwd": ROOT, "capture_output": True, "timeout": 240}
+        argv = [sys.executable, "-Bc", COMMAND_LINES]
+        done = subprocess.run(argv, input=json.dumps(lines).encode(), **options)
+        return zip(lines, json.loads(done.stderr), strict=True)
+
+    def meaning(self, result):
+        return len(self.ANSWER) - len(result["agentOutput"]["message"]), "prompt" in result
+
+    def number(self, value):
+        return self.rng.choice(["{}", " {} ", "{}.0", "{}e0", "0{}"]).format(value)
+
+    def test_every_form_of_a_value_means_the_same(self):
+        client, choose = self.server(), self.rng.choice
+        for _ in self.rounds:
+            offset, verbose = self.rng.randrange(30), choose([True, False])
+            given = {
+                "pid": choose([self.pid, float(self.pid), self.number(self.pid)]),
+                "offset": choose([offset, float(offset), self.number(offset)]),
+                "verbose": choose([verbose, int(verbose), str(verbose), json.dumps(verbose)]),
+            }
+            for name in ["offset"] * (not offset) + ["verbose"] * (not verbose):
+                given[name] = choose([given[name], None, "", [], {}])
+            result = client.tool("get_result", **given)
+            self.assertEqual(self.meaning(result), (offset, verbose), given)
+
+    def test_an_odd_value_is_taken_or_refused_by_name(self):
+        client = self.server()
+        odd = [*ODD_VALUES, "nan", "inf", "1e999", "[", "[[1]]", '{"a": 1}', "\0", "9" * 5000]
+        for _ in self.rounds:
+            name, value = self.rng.choice(["pids", "timeout", "any"]), self.rng.choice(odd)
+            value = self.rng.choice([value, json.dumps(value), [value]])
+            result = client.call("wait", **{"pids": [self.pid], name: value})["result"]
+            if result.get("isError"):
+                self.assertIn(name, result["content"][0]["text"])
+        self.assertEqual(client.close(), "")
+
+    def test_every_spelling_of_a_command_line_means_the_same(self):
+        lines, meant, choose = [], [], self.rng.choice
+        for _ in self.rounds:
+            offset, verbose = self.rng.randrange(30), choose([True, False])
+            groups = [
+                choose([["--offset", self.number(offset)], [f"--offset={offset}"]]),
+                choose([[f"--verbose={verbose}"], ["--verbose"] * verbose]),
+                choose([["--json"], []]),
+                [self.number(self.pid)],
+            ]
+            if self.rng.random() < 0.2:
+                groups.insert(3, ["--"])
+            else:
+                self.rng.shuffle(groups)
+            lines.append(["result", *(word for group in groups for word in group)])
+            meant.append((offset, verbose))
+        for (words, (code, out, err)), meaning in zip(
+            self.command_lines(lines), meant, strict=True
+        ):
+            self.assertEqual((code, err or self.meaning(json.loads(out))), (0, meaning), words)
+
+    def test_any_words_get_a_reply_or_one_sentence(self):
+        words = [str(self.pid), "--", "-", "", " ", "=", "-1", "1.5", "é\n", "[1]", "nan", "-x"]
+        words += ["--verbose", "--offset", "--offset=", "--timeout", "--any=2", "--text", "--json"]
+        words += ["--time", "--cursor", "start", "--offset 3", "--help", "--older-than", "9" * 400]
+        commands = ["result", "wait", "peek", "ps", "logs", "kill", "alias", "help", "models"]
+        lines = [
+            [self.rng.choice(commands), *self.rng.choices(words, k=self.rng.randrange(5))]
+            for _ in self.rounds
+        ]
+        for line, (code, out, err) in self.command_lines(lines):
+            self.assertIn(code, (0, 1, 2), (line, err))
+            self.assertTrue((out, err.count("\n")) == ("", 1) if code else out, (line, err))
+
+
 def each_test(suite):
     for item in suite:
         yield from each_test(item) if isinstance(item, unittest.TestSuite) else [item]
@@ -3412,6 +4440,11 @@ def run_in_pool(tests, jobs, result):
 
 
 def main(jobs=1):
+    # A shell has a background job ignore these, and unlike a handler that would be inherited.
+    for number in () if WINDOWS else (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
     class Runner(unittest.TextTestRunner):
         def run(self, suite):
             tests = list(each_test(suite))
