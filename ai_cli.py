@@ -1823,7 +1823,7 @@ class Gemini(Agent):
             special = match[2] or word.startswith(("/", ".", "~")) or match[1].startswith(".")
             return "\\@" if named or special else "@"
 
-        escaped = re.sub(r'(?<!\\)@(?=([\w./~-]*)([*"\\]?))', escape, launch.text)
+        escaped = re.sub(r"(?<!\\)@(?=([^\s,;:#!?()\[\]{}'`]*))", escape, launch.text)
         if escaped != launch.text:
             note = "(Each at sign that could name a file has been given a backslash; ignore it.)"
             launch.text = f"{note}\n\n{escaped}"
@@ -5246,13 +5246,12 @@ class Param:
             return text
         with suppress(ValueError):
             value = parse_json(text.strip().lower() if self.kind == "flag" else text.strip())
-            if self.kind != "texts" or isinstance(value, list):
+            # `null` is what jq prints for a missing key, so it must not pass for "none given".
+            if isinstance(value, list) or (value is not None and self.kind != "texts"):
                 return value
         if self.kind == "pids":
             return re.split(r"[\s,]+", text.strip("[] ")) if text.strip() else None
-        with suppress(ValueError):
-            return text if self.item else finite(text)  # such as .5
-        return text
+        return float(text) if re.fullmatch(r"[0-9]*\.[0-9]{1,9}", text) and not self.item else text
 
     def check(self, value: Any, label: str, lenient: bool) -> Any:
         """Return the value as handlers get it, or None if it counts as not given.
@@ -5267,7 +5266,9 @@ class Param:
             return None
         if self.item:
             items = value if isinstance(value, (list, tuple)) else [value]
-            checked = (self.item.check(item, f"Each of {label}", False) for item in items)
+            checked = [self.item.check(item, f"Each of {label}", False) for item in items]
+            if None in checked and self.kind == "pids":  # leaving it out could mean all the runs
+                raise UsageError(f"{label} has an empty item in {quote(given)}; give pids alone.")
             return [item for item in checked if item is not None] or None
         if self.choices and value not in self.choices:
             hint = suggestion(str(value)[:50], self.choices, f"use {', '.join(self.choices)}.")
@@ -6761,7 +6762,7 @@ class AgentServer(Server):
         model = tools[start_run.tool]["inputSchema"]["properties"]["model"]
         patterns = [agent.pattern for agent in AGENTS.values() if agent.pattern]
         model["description"] += f" Such as: {' '.join(catalogue() + patterns)}. Aliases: "
-        spare = TOOL_LIST_BYTES - len(compact(tools)) - 150  # the rest is for the envelope
+        spare = TOOL_LIST_BYTES - len(compact(tools)) - 200  # the rest is for the envelope
         aliases = " ".join(name for name in names if re.fullmatch(NAME_PATTERN, name))
         model["description"] += shorten(aliases, spare)
         return {"tools": list(tools.values())}
@@ -8229,7 +8230,7 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         if len(values) > 1 and not param.item:
             flag = next(flag for flag in param.flags if flag.startswith("-"))
             raise UsageError(f"{flag} is given twice; keep one.")
-        if (param.never_empty or param.item) and not all(map(str.strip, values)):
+        if (param.never_empty or param.item or param.kind == "flag") and not all(map(str.strip, values)):
             raise UsageError(f"{param.flags[0]} is empty; give it a value, or leave it out.")
         if values and param.kind == "flag":
             given[param.name] = param.check(values[0], param.flags[0], lenient=False)
@@ -8263,7 +8264,7 @@ def split_words(
             raise UsageError(f"{command} has no option {flag}; {hint}")
         else:
             if known[flag].kind == "flag":
-                value = value or "true"
+                value = value if equals else "true"
             elif not equals and (value := next(remaining, "--")).partition("=")[0] in (
                 *known,
                 "--",
