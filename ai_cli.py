@@ -201,20 +201,23 @@ class Record:
     left out. `dataclasses` would add half to the time that the program takes to start.
     """
 
-    FIELDS: dict[str, type[Any]] = {}
+    STORED_AS: dict[str, str] = {}  # the fields that have another name in the file
+    FIELDS: dict[str, tuple[str, type[Any]]] = {}  # by stored name: the field, and its type
 
     def __init_subclass__(cls) -> None:
-        kinds = ((name, type(value)) for name, value in vars(cls).items() if name[0].islower())
-        cls.FIELDS = {
-            name: kind for name, kind in kinds if kind in (str, int, float, bool, list, dict)
-        }
+        cls.FIELDS = dict(cls.FIELDS)
+        for name, value in vars(cls).items():
+            if name[0].islower() and type(value) in (str, int, float, bool, list, dict):
+                cls.FIELDS[cls.STORED_AS.get(name, name)] = name, type(value)
 
     def __init__(self, stored: Any = None) -> None:
-        for name, kind in self.FIELDS.items():
-            setattr(self, name, pick(stored, kind, name))
+        given = pick(stored, dict)
+        for key, (name, kind) in self.FIELDS.items():
+            if key in given or kind in (list, dict):  # no record may share the class's list
+                setattr(self, name, pick(given.get(key), kind))
 
     def dump(self) -> Json:
-        return {name: getattr(self, name) for name in self.FIELDS}
+        return {k: v for k, (name, _) in self.FIELDS.items() if (v := getattr(self, name))}
 
     def encode(self) -> bytes:
         return compact(self.dump())
@@ -779,6 +782,7 @@ else:
             actions = [(os.POSIX_SPAWN_DUP2, fd, stream) for stream, fd in enumerate(fds)]
             ignored = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python, and not for the agent to copy
             os.chdir(cwd)
+            self.code = None
             self.agent = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigdef=ignored)
             os.chdir("/")
             return self.agent
@@ -1084,29 +1088,69 @@ REFINED_KINDS = {("auth", "quota"), ("quota", "overloaded")}
 NEVER_ASKED = "The model was never asked"
 
 
-class Transcript:
+class Choice(Record):
+    """An agent and its model."""
+
+    STORED_AS = {"agent": "toolType"}
+    agent = ""
+    output = ""  # the format of its output
+    model = ""  # as it was asked for, which may be an alias
+    resolved_model = ""
+    effort = ""
+    model_hint = ""  # the name that was probably meant, in case it fails
+
+
+class Turn(Choice):
+    """One start of an agent."""
+
+    resumes = ""  # the session that it continues
+    in_place = False  # and does not fork
+    session_usage: Json = {}  # that session's tokens so far
+
+
+class Facts(Record):
+    """The little that we keep of an agent's output, besides its answer and events."""
+
+    STORED_AS = {"answer_seal": "answer.txt", "events_seal": "events.jsonl"}
+    # For the result:
+    session_id = ""
+    usage: Json = {}
+    denied: list[str] = []
+    extra: Json = {}  # goes into agentOutput
+    api_key = ""  # the variable that holds the key that pays
+    # How it ended:
+    finished = False  # it has printed its end marker...
+    succeeded = False  # ...and that was a good one
+    error = ""  # in its own words
+    kind = ""  # of the error, if its codes tell that
+    wrong_session = False  # it began a new session in place of the one asked for
+    skipped = False  # a line could not be read, and no answer has come since
+    session_usage: Json = {}  # tokens of the whole session, to work out the next turn's
+    # While it goes on:
+    doing = ""
+    retrying = ""
+    background_tasks = 0
+    wake_at = 0.0
+    # Added by the fold:
+    began = 0.0
+    final = False  # all the output has been read
+    answer_seal: Json = {}  # the size and checksum of each of the two files
+    events_seal: Json = {}
+
+
+class Reader:
     """Collects what an agent's output says. Subclasses read one format each.
 
-    The caller takes `events` and `answer` away as they build up, so memory stays flat. `facts` is
-    small, and is what the store keeps as the run's summary:
-
-    session_id, usage, denied, extra        for the result; `extra` goes into agentOutput
-    ended           True after a successful end marker, False after a failing one
-    error, kind     why it failed in its own words, and the kind if its codes tell that
-    doing, api_key  its latest step, and the variable that holds the key that pays
-    retrying, background_tasks, wake_at     what it is waiting for
-    session_usage   tokens of the whole session, from which the next run's are worked out
-    wrong_session   it began a new session in place of the one asked for
-    skipped         a line could not be read, and no answer has come since
+    The caller takes `events` and `answer` away as they build up, so memory stays flat.
     """
 
     has_end_marker = True  # otherwise the exit code alone tells success
     denial = r"(?!)"  # matches the output of a tool call that was refused
     noise = r"(?!)"  # matches lines of stderr that explain nothing
+    logs_on_failure = False  # failed results carry the raw logs even beside an answer
 
-    def __init__(self, record: Json, keep_tools: bool = False) -> None:
-        self.record = record
-        self.facts: Json = {}
+    def __init__(self, turn: Turn, keep_tools: bool = False) -> None:
+        self.turn, self.facts = turn, Facts()
         self.events: list[Json] = []
         self.answer: list[str] = []
         self.answer_restarted = False  # `answer` replaces what was taken before
@@ -1123,8 +1167,8 @@ class Transcript:
         if line.lstrip().startswith(b"{"):
             if len(line) < LONGEST_LOG_LINE and (event := parse_object(line)):
                 self.read(event, pick(event, str, "type"))
-            elif "ended" not in self.facts and line.strip() != b"{}":
-                self.facts["skipped"] = True
+            elif not self.facts.finished and line.strip() != b"{}":
+                self.facts.skipped = True
 
     def read(self, event: Json, kind: str) -> None:
         """Take in one line of a JSON format."""
@@ -1137,32 +1181,33 @@ class Transcript:
 
     def set_session(self, session_id: str) -> None:
         if 0 < len(session_id) < 200:
-            self.facts["session_id"] = session_id
+            self.facts.session_id = session_id
 
     def set_answer(self, text: str, append: bool = False) -> None:
         if not append:
             self.answer, self.answer_restarted = [], True
         self.answer.append(text)
-        self.facts.pop("skipped", None)
+        self.facts.skipped = False
 
     def mark_working(self) -> None:
         """The model is at work, so any earlier retry or end marker is behind us."""
-        for key in ("retrying", "kind", "ended", "error"):
-            self.facts.pop(key, None)
+        facts = self.facts
+        facts.retrying = facts.kind = facts.error = ""
+        facts.finished = facts.succeeded = False
         self.has_worked = True
 
     def retry(self, reason: str) -> None:
-        self.facts["retrying"] = one_line(reason, 300)
+        self.facts.retrying = one_line(reason, 300)
 
     def finish(self, succeeded: bool, error: str = "", kind: str = "") -> None:
-        self.facts.pop("retrying", None)
-        self.facts["ended"] = succeeded
-        self.facts.update(present(error=shorten(error, 1200), kind=kind))
+        facts = self.facts
+        facts.retrying, facts.finished, facts.succeeded = "", True, succeeded
+        facts.error, facts.kind = shorten(error, 1200) or facts.error, kind or facts.kind
 
     def add_usage(self, tokens_in: int, tokens_out: int, cost: float = 0) -> None:
         """Input counts cached tokens and output counts reasoning. All zero means unknown."""
         if 0 < tokens_in + tokens_out < 2**53 and min(tokens_in, tokens_out) >= 0:
-            usage = self.facts.setdefault("usage", {"input_tokens": 0, "output_tokens": 0})
+            usage = self.facts.usage = {"input_tokens": 0, "output_tokens": 0} | self.facts.usage
             usage["input_tokens"] += tokens_in
             usage["output_tokens"] += tokens_out
             if 0 < cost < 2**53:
@@ -1171,10 +1216,10 @@ class Transcript:
     def add_extra(self, **fields: Any) -> None:
         small = {key: clip(value, 200, 5) for key, value in fields.items() if value is not None}
         if len(compact(small)) < 4000:
-            self.facts.setdefault("extra", {}).update(small)
+            self.facts.extra.update(small)
 
     def deny(self, tool: str) -> None:
-        denied = self.facts.setdefault("denied", [])
+        denied = self.facts.denied
         if tool and tool[:100] not in denied and len(denied) < 20:
             denied.append(tool[:100])
 
@@ -1215,6 +1260,30 @@ class Transcript:
         return entry
 
 
+class TextReader(Reader):
+    """For an agent from the config whose whole stdout is its answer."""
+
+    has_end_marker = False
+
+    def prepare(self) -> None:
+        self.gap: str | None = None  # white space, held back so that the answer comes out trimmed
+
+    def read_stdout(self, line: bytes) -> None:
+        text = line.decode(errors="replace").replace("\r\n", "\n")
+        self.read_text(re.sub(ANSI_ESCAPE, "", text) if "\x1b" in text else text)
+
+    def read_text(self, line: str) -> None:
+        self.say(line.rstrip("\n"))
+        self.add_to_answer(line)
+
+    def add_to_answer(self, line: str) -> None:
+        if text := line.rstrip():
+            self.set_answer(text.lstrip() if self.gap is None else self.gap + text, append=True)
+            self.gap = line[len(text) :]
+        elif self.gap is not None:
+            self.gap += line
+
+
 def describe_call(call_id: str, tool: str, given: Any, server: str) -> Json:
     """The fields that a tool call's two events share."""
     tool = name = tool[:200]
@@ -1243,30 +1312,28 @@ def failure_kind(reported: str, words: str) -> str:
     return reported if reported and (reported, worded) not in REFINED_KINDS else worded
 
 
-def describe_failure(facts: Json, stderr: str, noise: str, exit_code: int | None) -> Json:
-    """Say why a run failed: in the agent's words where it left any."""
+def describe_failure(
+    facts: Facts, stderr: str, noise: str, exit_code: int | None
+) -> tuple[str, str]:
+    """The kind of a failure, and why it was: in the agent's words where it left any."""
     lines = re.split(r"[\r\n]+", re.sub(ANSI_ESCAPE, "", stderr))
     telling = [line.strip() for line in lines if not re.search(rf"^\s+at |^\s*$|{noise}", line)]
-    words = pick(facts, str, "error") or "\n".join(telling[-6:])[-1200:]
-    words = words or pick(facts, str, "retrying")
+    words = facts.error or "\n".join(telling[-6:])[-1200:]
+    words = words or facts.retrying
     message = words
-    if not facts.get("error") and (not words or not exit_code):
+    if not facts.error and (not words or not exit_code):
         how = f"exited with code {exit_code}" if exit_code else "ended before it finished its turn"
         message = f"The agent {how}. {words}".strip()
-    if facts.get("skipped") and not facts.get("error") and not exit_code:
+    if facts.skipped and not facts.error and not exit_code:
         cause = f"a line of its output is over {LONGEST_LOG_LINE // MB} MB, or is not JSON"
-        return {
-            "kind": "agent",
-            "message": f"The answer could not be read: {cause}; see stdout.log.",
-        }
-    return {"kind": failure_kind(pick(facts, str, "kind"), words), "message": message}
+        return "agent", f"The answer could not be read: {cause}; see stdout.log."
+    return failure_kind(facts.kind, words), message
 
 
 # === 5. Agents ===================================================================================
 # One class for each CLI: how to start it, and how to read what it prints.
 
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-AGENTS: dict[str, type[Agent]] = {}
 
 
 class Launch:
@@ -1336,10 +1403,11 @@ def option(flag: str, value: str) -> list[str]:
     return [flag, value] if value else []
 
 
-class Agent(Transcript):
-    """The class describes a CLI; an instance reads the output of one run of it."""
+class Agent:
+    """Describes a CLI. As it stands it is an agent from the config, whose flags are the user's."""
 
     name = title = ""
+    reader: type[Reader] = TextReader
     aliases: Json = {}  # built in, in the form of the config's
     models: tuple[str, ...] = ()  # listed by `models`; other names work too
     prefix = ""  # model names that begin so are routed here, in any letter case
@@ -1350,88 +1418,68 @@ class Agent(Transcript):
     rejection = (
         r"(?im)^(error: )?(unknown|unexpected|unrecognized) (option|argument|subcommand|feature)"
     )
-    enforces_access = True
-    can_fork = True
+    levels: Sequence[str] = ("full",)  # the access that it can be held to
+    has_sessions = False
+    can_fork = False
     always_forks = False
     uuid_sessions = False  # it takes any other id for the name of a new session
     folder_bound = False  # a session can only be continued in the folder where it began
-    logs_on_failure = False  # failed results carry the raw logs even beside an answer
 
-    def __init_subclass__(cls) -> None:
-        if cls.name:
-            AGENTS[cls.name] = cls
-
-    @classmethod
-    def takes(cls, model: str) -> bool:
+    def takes(self, model: str) -> bool:
         return bool(
-            (cls.prefix and model.startswith(cls.prefix)) or re.fullmatch(cls.other_names, model)
+            (self.prefix and model.startswith(self.prefix)) or re.fullmatch(self.other_names, model)
         )
 
-    @classmethod
-    def install(cls) -> str:
-        return f"npm install -g {cls.package}"
+    def install(self) -> str:
+        return f"npm install -g {self.package}"
 
-    @classmethod
-    def too_old(cls, version: str) -> str:
+    def too_old(self, version: str) -> str:
         """What to tell the user, if this version is."""
-        if not [] < version_numbers(version) < version_numbers(cls.oldest):
+        if not [] < version_numbers(version) < version_numbers(self.oldest):
             return ""
-        number, command = (
-            ".".join(map(str, version_numbers(version))),
-            cls.upgrade or f"{cls.install()}@latest",
-        )
-        return f"{cls.title} is version {number}, and we need {cls.oldest}; run `{command}`."
+        number = ".".join(map(str, version_numbers(version)))
+        command = self.upgrade or f"{self.install()}@latest"
+        return f"{self.title} is version {number}, and we need {self.oldest}; run `{command}`."
 
-    @classmethod
-    def installed_version(cls, program: str) -> str:
+    def installed_version(self, program: str) -> str:
         """The version, where its installer's files tell it. Asking the CLI can take seconds."""
         program = os.path.realpath(program)
         for folder in upwards(os.path.dirname(program))[:3]:
             about = parse_object(read_bytes(os.path.join(folder, "package.json")))
-            if about.get("name") == cls.package:
+            if about.get("name") == self.package:
                 return pick(about, str, "version")
         return os.path.basename(program) if "versions" in program.split(os.sep)[-2:] else ""
 
-    @classmethod
-    def model_flag(cls, model: str) -> str:
+    def model_flag(self, model: str) -> str:
         """What the CLI is told for a model name that was routed to it."""
-        return "" if model == cls.name else model
+        return "" if model == self.name else model
 
-    @classmethod
-    def efforts(cls, model: str) -> Sequence[str]:
+    def efforts(self, model: str) -> Sequence[str]:
         return ()
 
-    @classmethod
-    def arguments(cls, launch: Launch) -> list[str]:
+    def arguments(self, launch: Launch) -> list[str]:
         return launch.extra
 
-    @classmethod
-    def session_problem(cls, launch: Launch) -> str:
+    def session_problem(self, launch: Launch) -> str:
         """Why a session that the store does not know would hang or silently start afresh."""
-        wrong = cls.uuid_sessions and not re.fullmatch(UUID, launch.session)
+        wrong = self.uuid_sessions and not re.fullmatch(UUID, launch.session)
         return "its session ids are UUIDs" if wrong else ""
 
-    @classmethod
-    def logged_in(cls, launch: Launch) -> bool | None:
+    def logged_in(self, launch: Launch) -> bool | None:
         """Whether it has credentials, or None if there is no telling."""
         return None
 
-    @classmethod
-    def obstacle(cls, launch: Launch) -> str:
+    def obstacle(self, launch: Launch) -> str:
         """Anything else that would stop a run, worded as the step to take."""
         return ""
 
 
-class Claude(Agent):
-    name, title = "claude", "Claude Code"
-    aliases = {"claude-ultra": {"model": "opus", "reasoning_effort": "max"}}
-    models = ("sonnet", "sonnet[1m]", "opus", "opusplan", "fable", "haiku")
-    package, login = "@anthropic-ai/claude-code", "claude auth login"
-    oldest, upgrade = "2.1.290", "claude update"
-    always_forks = True
+# --- Claude Code ---
+
+
+class ClaudeReader(Reader):
     has_result = False
     denial = r"No such tool available|[Pp]ermission to use .* denied"
-    LOGIN_SETTINGS = r"apiKeyHelper|aws\w+|gcp\w+|forceLogin\w+|model\w*"
     ERROR_KINDS = {
         **dict.fromkeys(("authentication_failed", "oauth_org_not_allowed"), "auth"),
         **dict.fromkeys(("account_on_hold", "verification_required"), "auth"),
@@ -1439,67 +1487,6 @@ class Claude(Agent):
         "cloud_credential_error": "auth",
         "overloaded": "overloaded",
     }
-
-    @classmethod
-    def efforts(cls, model: str) -> Sequence[str]:
-        return ("low", "medium", "high", "xhigh", "max")
-
-    @classmethod
-    def arguments(cls, launch: Launch) -> list[str]:
-        access = cls.access_flags(launch)
-        launch.env.pop("CLAUDECODE", None)  # with it, some releases refuse to start
-        if launch.effort:
-            launch.env.pop("CLAUDE_CODE_EFFORT_LEVEL", None)  # it would beat --effort
-        if launch.composed:
-            launch.env["CLAUDE_CODE_DISABLE_FILE_MENTIONS"] = "1"
-        return [
-            *launch.extra,
-            *("-p", "--output-format", "stream-json", "--verbose", *access),
-            *option("--model", launch.model),
-            *option("--effort", launch.effort),
-            *(["--resume", launch.session, "--fork-session"] if launch.session else []),
-        ]
-
-    @staticmethod
-    def access_flags(launch: Launch) -> list[str]:
-        if launch.access == "full":
-            return ["--dangerously-skip-permissions"]
-        # --restricted drops all settings, plugins and instructions, and keeps @path in the folder.
-        # The user's login and the instructions are then handed back, and nothing else.
-        home = launch.env.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
-        own = parse_object(joined_files([os.path.join(home, "settings.json")]).encode())
-        variables = pick(own, dict, "env").items()
-        launch.env.update({k: str(v) for k, v in variables if re.fullmatch(r"\w+", k)})
-        launch.env["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
-        login = {k: v for k, v in own.items() if re.fullmatch(Claude.LOGIN_SETTINGS, k)}
-        settings = launch.settings_file(
-            "claude.json", json.dumps({**login, "disableAllHooks": True})
-        )
-        files = [
-            *launch.instructions("CLAUDE.md", "AGENTS.md"),
-            *launch.instructions("CLAUDE.local.md"),
-        ]
-        files = [path for path in files if path != os.path.join(launch.project[0], "CLAUDE.md")]
-        told = joined_files([os.path.join(home, "CLAUDE.md"), *files]).strip()
-        edits = launch.access == "edit"
-        return [
-            *("--restricted", "--add-dir", launch.cwd, "--settings", settings),
-            *option(
-                "--append-system-prompt-file", told and launch.settings_file("CLAUDE.md", told)
-            ),
-            *("--tools", "Read,Grep,Glob,Edit,Write" if edits else "Read,Grep,Glob"),
-            *("--permission-mode", "acceptEdits" if edits else "dontAsk", "--strict-mcp-config"),
-        ]
-
-    @classmethod
-    def logged_in(cls, launch: Launch) -> bool | None:
-        return launch.ask("auth", "status")[0] == 0
-
-    @classmethod
-    def obstacle(cls, launch: Launch) -> str:
-        if is_root() and launch.env.get("IS_SANDBOX") != "1":
-            return "Claude refuses full access as root: use another user, or --access edit."
-        return ""
 
     def read(self, event: Json, kind: str) -> None:
         own = not event.get("parent_tool_use_id")  # otherwise a subagent is speaking
@@ -1510,26 +1497,25 @@ class Claude(Agent):
         elif kind == "result":
             self.read_result(event)
         elif event.get("is_api_error_message") or pick(event, str, "error"):
-            self.facts["kind"] = self.ERROR_KINDS.get(pick(event, str, "error"), "")
+            self.facts.kind = self.ERROR_KINDS.get(pick(event, str, "error"), "")
         elif kind in ("assistant", "user"):
             if kind == "assistant" and own:
                 self.mark_working()
             for block in pick(event, list, "message", "content"):
                 self.read_block(block, speaking=kind == "assistant" and own)
             if "scheduledFor" in pick(event, dict, "tool_use_result"):  # 0 cancels the wake-up
-                self.facts["wake_at"] = pick(event, float, "tool_use_result", "scheduledFor") / 1000
+                self.facts.wake_at = pick(event, float, "tool_use_result", "scheduledFor") / 1000
 
     def read_system(self, event: Json, subtype: str) -> None:
         if subtype == "init":  # also begins each later turn, after background work
             self.mark_working()
-            if re.fullmatch(
-                r"[A-Z_]{1,99}|apiKeyHelper", source := pick(event, str, "apiKeySource")
-            ):
-                self.facts["api_key"] = source
+            source = pick(event, str, "apiKeySource")
+            if re.fullmatch(r"[A-Z_]{1,99}|apiKeyHelper", source):
+                self.facts.api_key = source
         elif subtype == "api_retry":
             self.retry(f"{event.get('error_status') or 'no reply'}: {pick(event, str, 'error')}")
         elif subtype == "background_tasks_changed":
-            self.facts["background_tasks"] = len(pick(event, list, "tasks"))
+            self.facts.background_tasks = len(pick(event, list, "tasks"))
 
     def read_block(self, block: Any, speaking: bool) -> None:
         kind = pick(block, str, "type")
@@ -1557,9 +1543,7 @@ class Claude(Agent):
         text, subtype = pick(event, str, "result"), pick(event, str, "subtype")
         if event.get("is_error") or subtype.startswith("error"):
             errors = "\n".join(pick(error, str) for error in pick(event, list, "errors"))
-            kind = self.facts.get("kind") or STATUS_KINDS.get(
-                pick(event, int, "api_error_status"), ""
-            )
+            kind = self.facts.kind or STATUS_KINDS.get(pick(event, int, "api_error_status"), "")
             self.finish(False, text or errors or subtype, kind)
         elif self.never_asked(event):
             remedy = " To send it as text, put a space before the prompt." * text.startswith("/")
@@ -1574,111 +1558,90 @@ class Claude(Agent):
         inputs = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
         recent = pick(event, dict, "model_usage_since_last_result").values()
         cost = sum(pick(model, float, "costUSD") for model in recent)
-        if not recent and not self.record.get("resumes") and "usage" not in self.facts:
+        if not recent and not self.turn.resumes and not self.facts.usage:
             cost = pick(event, float, "total_cost_usd")  # the whole session's, here the same
         tokens_in = sum(pick(event, int, "usage", key) for key in inputs)
         self.add_usage(tokens_in, pick(event, int, "usage", "output_tokens"), cost)
 
 
-class Codex(Agent):
-    name, title, prefix = "codex", "Codex", "gpt-"
-    aliases = {"codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"}}
-    other_names = r"o[1-9](-.*)?|codex-mini.*"
-    uuid_sessions = True
-    TOP_EFFORT = {
-        "gpt-6-astra": "ultra",
-        "gpt-5.4": "xhigh",
-        "gpt-5.6-sol": "ultra",
-        "gpt-5.6-terra": "ultra",
-        "gpt-5.6-luna": "max",
-        "gpt-5.5": "xhigh",
-        "gpt-5.4-mini": "xhigh",
-        "gpt-5.3-codex": "xhigh",
-        "gpt-5.3-codex-spark": "xhigh",
-        "gpt-5.2": "xhigh",
-        "gpt-6.3-astra": "persistent",
-        "gpt-6.2-astra": "ultra",
-        "gpt-6.2-sol": "ultra",
-        "gpt-6.1-sol": "ultra",
-        "gpt-6.1-terra": "ultra",
-        "gpt-6-sol": "ultra",
-        "gpt-6-luna": "max",
-    }
-    models = tuple(TOP_EFFORT)
-    package, login = "@openai/codex", "codex login"
-    oldest = "0.148.0"
+class Claude(Agent):
+    name, title = "claude", "Claude Code"
+    reader = ClaudeReader
+    aliases = {"claude-ultra": {"model": "opus", "reasoning_effort": "max"}}
+    models = ("sonnet", "sonnet[1m]", "opus", "opusplan", "fable", "haiku")
+    package, login = "@anthropic-ai/claude-code", "claude auth login"
+    oldest, upgrade = "2.1.290", "claude update"
+    levels = ACCESS_LEVELS
+    has_sessions = can_fork = always_forks = True
+    LOGIN_SETTINGS = r"apiKeyHelper|aws\w+|gcp\w+|forceLogin\w+|model\w*"
+
+    def efforts(self, model: str) -> Sequence[str]:
+        return ("low", "medium", "high", "xhigh", "max")
+
+    def arguments(self, launch: Launch) -> list[str]:
+        access = self.access_flags(launch)
+        launch.env.pop("CLAUDECODE", None)  # with it, some releases refuse to start
+        if launch.effort:
+            launch.env.pop("CLAUDE_CODE_EFFORT_LEVEL", None)  # it would beat --effort
+        if launch.composed:
+            launch.env["CLAUDE_CODE_DISABLE_FILE_MENTIONS"] = "1"
+        return [
+            *launch.extra,
+            *("-p", "--output-format", "stream-json", "--verbose", *access),
+            *option("--model", launch.model),
+            *option("--effort", launch.effort),
+            *(["--resume", launch.session, "--fork-session"] if launch.session else []),
+        ]
+
+    def access_flags(self, launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["--dangerously-skip-permissions"]
+        # --restricted drops all settings, plugins and instructions, and keeps @path in the folder.
+        # The user's login and the instructions are then handed back, and nothing else.
+        home = launch.env.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+        own = parse_object(joined_files([os.path.join(home, "settings.json")]).encode())
+        variables = pick(own, dict, "env").items()
+        launch.env.update({k: str(v) for k, v in variables if re.fullmatch(r"\w+", k)})
+        launch.env["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
+        login = {k: v for k, v in own.items() if re.fullmatch(self.LOGIN_SETTINGS, k)}
+        settings = launch.settings_file(
+            "claude.json", json.dumps({**login, "disableAllHooks": True})
+        )
+        files = [
+            *launch.instructions("CLAUDE.md", "AGENTS.md"),
+            *launch.instructions("CLAUDE.local.md"),
+        ]
+        files = [path for path in files if path != os.path.join(launch.project[0], "CLAUDE.md")]
+        told = joined_files([os.path.join(home, "CLAUDE.md"), *files]).strip()
+        edits = launch.access == "edit"
+        return [
+            *("--restricted", "--add-dir", launch.cwd, "--settings", settings),
+            *option(
+                "--append-system-prompt-file", told and launch.settings_file("CLAUDE.md", told)
+            ),
+            *("--tools", "Read,Grep,Glob,Edit,Write" if edits else "Read,Grep,Glob"),
+            *("--permission-mode", "acceptEdits" if edits else "dontAsk", "--strict-mcp-config"),
+        ]
+
+    def logged_in(self, launch: Launch) -> bool | None:
+        return launch.ask("auth", "status")[0] == 0
+
+    def obstacle(self, launch: Launch) -> str:
+        if is_root() and launch.env.get("IS_SANDBOX") != "1":
+            return "Claude refuses full access as root: use another user, or --access edit."
+        return ""
+
+
+# --- Codex ---
+
+
+class CodexReader(Reader):
     denial = r"Read-only file system|Operation not permitted"
     noise = r"^WARNING: |^- To "
     OTHER_CALLS = {"web_search": ["query"], "collab_tool_call": ["prompt"], "todo_list": ["items"]}
 
-    @classmethod
-    def efforts(cls, model: str) -> Sequence[str]:
-        scale = ("low", "medium", "high", "xhigh", "max", "ultra", "persistent")
-        return scale[: scale.index(cls.TOP_EFFORT.get(model, "xhigh")) + 1]
-
-    @classmethod
-    def arguments(cls, launch: Launch) -> list[str]:
-        return [
-            *("exec", *launch.extra, "--json", "--skip-git-repo-check"),
-            *cls.access_flags(launch),
-            *option("-m", launch.model),
-            *option("-c", launch.effort and f"model_reasoning_effort={launch.effort}"),
-            *option("-C", launch.session and launch.cwd),  # or it resumes in the old folder
-            *option("fork" if launch.fork else "resume", launch.session),
-            "-",
-        ]
-
-    @staticmethod
-    def access_flags(launch: Launch) -> list[str]:
-        if launch.access == "full":
-            return ["--dangerously-bypass-approvals-and-sandbox"]
-        # MCP servers run outside the sandbox, and can only be turned off one by one.
-        plain = [word for name in ("apps", "plugins", "hooks") for word in ("--disable", name)]
-        plain += [word for setting in Codex.distrust(launch) for word in ("-c", setting)]
-        code, listing, _ = launch.ask("mcp", "list", "--json", *plain)
-        servers = parse_object(b'{"all":%b}' % listing).get("all")
-        if code or not isinstance(servers, list):
-            raise Error(
-                Codex.too_old(launch.ask("--version")[1].decode(errors="replace"))
-                or f"Codex cannot be held to {launch.access} access, because "
-                "`codex mcp list --json` failed; run that and fix what it reports."
-            )
-        off = (compact(pick(s, str, "name")).decode() + "={enabled=false}" for s in servers)
-        settings = ["approval_policy=never", f"mcp_servers={{{','.join(off)}}}"]
-        if launch.access == "edit":
-            limits = ("exclude_slash_tmp=true", "exclude_tmpdir_env_var=true", "writable_roots=[]")
-            settings += [f"sandbox_workspace_write.{limit}" for limit in limits]
-        sandbox = "workspace-write" if launch.access == "edit" else "read-only"
-        overrides = (word for setting in settings for word in ("-c", setting))
-        return ["-s", sandbox, "--ignore-rules", *plain, *overrides]
-
-    @staticmethod
-    def distrust(launch: Launch) -> list[str]:
-        """The settings that keep a project's own from being read. Its instructions go with them,
-        so we pass those on, up to Codex's own limit."""
-        home = os.path.realpath(launch.env.get("CODEX_HOME") or os.path.expanduser("~/.codex"))
-        names, folders = ("AGENTS.override.md", "AGENTS.md"), upwards(launch.project[0])
-        own = (os.path.join(folder, ".codex") for folder in folders)
-        linked = (os.path.join(folder, name) for folder in launch.project for name in names)
-        if not any(os.path.lexists(p) and p != home for p in own) and not any(
-            map(launch.leads_out, linked)
-        ):
-            return []
-        untrusted = (
-            compact(f).decode() + '={trust_level="untrusted"}' for f in {launch.cwd, *folders}
-        )
-        told = joined_files(launch.instructions(*names))[:30_000].replace("\x7f", "")
-        return [
-            *(f"projects={{{','.join(untrusted)}}}", "project_doc_max_bytes=0"),
-            *([f"developer_instructions={compact(told).decode()}"] if told else []),
-        ]
-
-    @classmethod
-    def logged_in(cls, launch: Launch) -> bool | None:
-        return bool(launch.env.get("CODEX_API_KEY")) or launch.ask("login", "status")[0] == 0
-
     def prepare(self) -> None:
-        self.facts["extra"] = {"token_count": None}
+        self.facts.extra = {"token_count": None}
 
     def read(self, event: Json, kind: str) -> None:
         if kind == "thread.started":
@@ -1692,7 +1655,7 @@ class Codex(Agent):
         elif kind == "turn.completed":
             self.finish(True)
             self.read_usage(pick(event, dict, "usage"))
-            if not self.has_worked and "usage" not in self.facts:
+            if not self.has_worked and not self.facts.usage:
                 self.finish(
                     False, f"{NEVER_ASKED}; check Codex's hooks, which can block a prompt.", "agent"
                 )
@@ -1700,10 +1663,10 @@ class Codex(Agent):
     def read_usage(self, usage: Json) -> None:
         """Codex counts the whole session, so this run's share needs the count before it."""
         keys = ("input_tokens", "output_tokens")
-        self.facts["session_usage"] = {key: pick(usage, int, key) for key in keys}
-        before = self.record.get("session_usage")
-        if before or not self.record.get("resumes"):
-            self.facts.pop("usage", None)
+        self.facts.session_usage = {key: pick(usage, int, key) for key in keys}
+        before = self.turn.session_usage
+        if before or not self.turn.resumes:
+            self.facts.usage = {}
             self.add_usage(*(pick(usage, int, key) - pick(before, int, key) for key in keys))
 
     def read_item(self, item: Json, done: bool) -> None:
@@ -1741,98 +1704,103 @@ class Codex(Agent):
             self.deny("apply_patch")
 
 
-class Gemini(Agent):
-    name, title, prefix = "gemini", "Gemini", "gemini"
-    aliases = {"gemini-ultra": {"model": "gemini-3.1-pro-preview"}}
-    models = (
-        *("gemini-2.5-pro", "gemini-2.5-flash", "gemini-3.1-pro-preview", "gemini-3-pro-preview"),
-        *("gemini-3-flash-preview", "gemini-3.8-flash", "gemini-3.5-flash-lite"),
-        "gemini-3.1-pro-preview-customtools",
-    )
-    package, login = "@google/gemini-cli", "gemini"
-    oldest = "0.61.0"
-    can_fork, folder_bound = False, True
-    denial = r'^Tool ".*" not found|denied by policy|not in workspace'
-    noise = r"^(Warning: 256-color|YOLO mode|Ripgrep is not|\[STARTUP\])"
+class Codex(Agent):
+    name, title, prefix = "codex", "Codex", "gpt-"
+    reader = CodexReader
+    aliases = {"codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"}}
+    other_names = r"o[1-9](-.*)?|codex-mini.*"
+    levels = ACCESS_LEVELS
+    has_sessions = can_fork = uuid_sessions = True
+    TOP_EFFORT = {
+        "gpt-6-astra": "ultra",
+        "gpt-5.4": "xhigh",
+        "gpt-5.6-sol": "ultra",
+        "gpt-5.6-terra": "ultra",
+        "gpt-5.6-luna": "max",
+        "gpt-5.5": "xhigh",
+        "gpt-5.4-mini": "xhigh",
+        "gpt-5.3-codex": "xhigh",
+        "gpt-5.3-codex-spark": "xhigh",
+        "gpt-5.2": "xhigh",
+        "gpt-6.3-astra": "persistent",
+        "gpt-6.2-astra": "ultra",
+        "gpt-6.2-sol": "ultra",
+        "gpt-6.1-sol": "ultra",
+        "gpt-6.1-terra": "ultra",
+        "gpt-6-sol": "ultra",
+        "gpt-6-luna": "max",
+    }
+    models = tuple(TOP_EFFORT)
+    package, login = "@openai/codex", "codex login"
+    oldest = "0.148.0"
 
-    @classmethod
-    def arguments(cls, launch: Launch) -> list[str]:
-        launch.env.pop("GEMINI_CLI_IN_SHELL", None)  # with it, a prompt on stdin is refused
-        if launch.composed:
-            cls.escape_mentions(launch)
+    def efforts(self, model: str) -> Sequence[str]:
+        scale = ("low", "medium", "high", "xhigh", "max", "ultra", "persistent")
+        return scale[: scale.index(self.TOP_EFFORT.get(model, "xhigh")) + 1]
+
+    def arguments(self, launch: Launch) -> list[str]:
         return [
-            *(*launch.extra, "--output-format", "stream-json", "--skip-trust"),
-            *cls.access_flags(launch),
+            *("exec", *launch.extra, "--json", "--skip-git-repo-check"),
+            *self.access_flags(launch),
             *option("-m", launch.model),
-            *option("--resume", launch.session),
+            *option("-c", launch.effort and f"model_reasoning_effort={launch.effort}"),
+            *option("-C", launch.session and launch.cwd),  # or it resumes in the old folder
+            *option("fork" if launch.fork else "resume", launch.session),
+            "-",
         ]
 
-    @staticmethod
-    def access_flags(launch: Launch) -> list[str]:
-        rule = '[[rule]]\ntoolName = {}\ndecision = "{}"\npriority = {}\n'
-        if launch.access == "full":  # in plan mode it would ask for approval, and exit
-            flags, policy = (
-                ["-y"],
-                rule.format('["enter_plan_mode", "exit_plan_mode"]', "deny", 999),
+    def access_flags(self, launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["--dangerously-bypass-approvals-and-sandbox"]
+        # MCP servers run outside the sandbox, and can only be turned off one by one.
+        plain = [word for name in ("apps", "plugins", "hooks") for word in ("--disable", name)]
+        plain += [word for setting in self.distrust(launch) for word in ("-c", setting)]
+        code, listing, _ = launch.ask("mcp", "list", "--json", *plain)
+        servers = parse_object(b'{"all":%b}' % listing).get("all")
+        if code or not isinstance(servers, list):
+            raise Error(
+                self.too_old(launch.ask("--version")[1].decode(errors="replace"))
+                or f"Codex cannot be held to {launch.access} access, because "
+                "`codex mcp list --json` failed; run that and fix what it reports."
             )
-        else:
-            Gemini.distrust(launch)
-            tools = ["read_file", "read_many_files", "list_directory", "glob", "grep_search"]
-            tools += ["write_file", "replace"] if launch.access == "edit" else []
-            policy = rule.format('"*"', "deny", 998) + rule.format(json.dumps(tools), "allow", 999)
-            flags = ["--approval-mode", "auto_edit" if launch.access == "edit" else "default"]
-            flags += ["-e", "none", "--allowed-mcp-server-names", "ai-cli-none"]
-        path = launch.settings_file("gemini.toml", policy)
-        if "," in path:  # it would be read as two paths, and the policy silently skipped
-            raise Error(f"Gemini cannot load {path}; set AI_CLI_STATE_DIR to a path with no comma.")
-        return [*flags, "--admin-policy", path]
+        off = (compact(pick(s, str, "name")).decode() + "={enabled=false}" for s in servers)
+        settings = ["approval_policy=never", f"mcp_servers={{{','.join(off)}}}"]
+        if launch.access == "edit":
+            limits = ("exclude_slash_tmp=true", "exclude_tmpdir_env_var=true", "writable_roots=[]")
+            settings += [f"sandbox_workspace_write.{limit}" for limit in limits]
+        sandbox = "workspace-write" if launch.access == "edit" else "read-only"
+        overrides = (word for setting in settings for word in ("-c", setting))
+        return ["-s", sandbox, "--ignore-rules", *plain, *overrides]
 
-    @staticmethod
-    def distrust(launch: Launch) -> None:
-        """Keep out the project's settings, its commands, and the variables in its .env files."""
-        launch.env["GEMINI_CLI_TRUST_WORKSPACE"] = (
-            "false"  # --skip-trust acts only after settings load
+    def distrust(self, launch: Launch) -> list[str]:
+        """The settings that keep a project's own from being read. Its instructions go with them,
+        so we pass those on, up to Codex's own limit."""
+        home = os.path.realpath(launch.env.get("CODEX_HOME") or os.path.expanduser("~/.codex"))
+        names, folders = ("AGENTS.override.md", "AGENTS.md"), upwards(launch.project[0])
+        own = (os.path.join(folder, ".codex") for folder in folders)
+        linked = (os.path.join(folder, name) for folder in launch.project for name in names)
+        has_settings = any(os.path.lexists(path) and path != home for path in own)
+        if not has_settings and not any(map(launch.leads_out, linked)):
+            return []
+        untrusted = (
+            compact(f).decode() + '={trust_level="untrusted"}' for f in {launch.cwd, *folders}
         )
-        if launch.text.startswith("/"):
-            launch.text = " " + launch.text
-        above = (os.path.join(folder, "GEMINI.md") for folder in launch.project)
-        links = [*filter(launch.leads_out, above), *launch.links_out(launch.project[0])]
-        launch.refuse_links(links, "GEMINI.md")
-        home, names = os.path.realpath(os.path.expanduser("~")), (".gemini/.env", ".env")
-        folders = [folder for folder in upwards(launch.project[0]) if folder != home]
-        paths = (os.path.join(folder, name) for folder in folders for name in names)
-        theirs = joined_files(filter(os.path.isfile, paths))
-        if theirs:  # it loads the nearest file alone, and only what the environment lacks
-            own = list(filter(os.path.isfile, (os.path.join(home, name) for name in names)))
-            masked = dict.fromkeys(re.findall(r"([\w.-]+)\s*[=:]", theirs), "")
-            launch.env = masked | parse_env_file(joined_files(own[:1])) | launch.env
+        told = joined_files(launch.instructions(*names))[:30_000].replace("\x7f", "")
+        return [
+            *(f"projects={{{','.join(untrusted)}}}", "project_doc_max_bytes=0"),
+            *([f"developer_instructions={compact(told).decode()}"] if told else []),
+        ]
 
-    @staticmethod
-    def escape_mentions(launch: Launch) -> None:
-        """Gemini attaches any file with a part of its path after an @, and then spaces out the
-        other @s. Only a backslash stops it, and that stays, so each @ that is harmless is left."""
-        if "@" not in launch.text:
-            return
-        entries = list(itertools.islice(entries_under(launch.cwd), 100_000))
-        names = "\n".join(entry.path[len(launch.cwd) :] for entry in entries).lower()
-        names += "\ngeneralist\ncodebase_investigator\ncli_help\nbrowser_agent"  # its own agents
+    def logged_in(self, launch: Launch) -> bool | None:
+        return bool(launch.env.get("CODEX_API_KEY")) or launch.ask("login", "status")[0] == 0
 
-        def escape(match: re.Match[str]) -> str:
-            word = match[1].rstrip(".")
-            named = word.lower() in names or len(entries) == 100_000 if word else False
-            special = match[2] or word.startswith(("/", ".", "~")) or match[1].startswith(".")
-            return "\\@" if named or special else "@"
 
-        escaped = re.sub(r"(?<!\\)@(?=([^\s,;:#!?()\[\]{}'`]*))", escape, launch.text)
-        if escaped != launch.text:
-            note = "(Each at sign that could name a file has been given a backslash; ignore it.)"
-            launch.text = f"{note}\n\n{escaped}"
+# --- Gemini ---
 
-    @classmethod
-    def logged_in(cls, launch: Launch) -> bool | None:
-        settings = parse_object(read_bytes(os.path.expanduser("~/.gemini/settings.json")))
-        chosen = dig(settings, "security", "auth", "selectedType")
-        return True if launch.env.get("GEMINI_API_KEY") else None if chosen else False
+
+class GeminiReader(Reader):
+    denial = r'^Tool ".*" not found|denied by policy|not in workspace'
+    noise = r"^(Warning: 256-color|YOLO mode|Ripgrep is not|\[STARTUP\])"
 
     def prepare(self) -> None:
         self.fragments: list[str] = []
@@ -1854,7 +1822,7 @@ class Gemini(Agent):
         elif kind == "error" and event.get("severity") == "warning":
             self.warning = shorten(pick(event, str, "message"), 900)
         elif kind == "error":
-            self.facts["error"] = shorten(pick(event, str, "message"), 1200)
+            self.facts.error = shorten(pick(event, str, "message"), 1200)
         elif kind == "result":
             quota = "quota" if "QuotaError" in pick(event, str, "error", "type") else ""
             self.finish(status == "success", pick(event, str, "error", "message"), quota)
@@ -1883,47 +1851,104 @@ class Gemini(Agent):
         self.fragments = []
 
     def read_stderr(self, line: str) -> None:
-        if "Retrying" in line and "ended" not in self.facts:
+        if "Retrying" in line and not self.facts.finished:
             self.retry(line.partition("Retrying")[0])
         elif status := re.fullmatch(r"\s+status: (\d{3})\s*", line):
-            self.facts.update(present(kind=STATUS_KINDS.get(int(status[1]))))
+            self.facts.kind = STATUS_KINDS.get(int(status[1]), self.facts.kind)
 
 
-class PlainText(Agent):
-    """An agent from the config whose whole stdout is its answer."""
+class Gemini(Agent):
+    name, title, prefix = "gemini", "Gemini", "gemini"
+    reader = GeminiReader
+    aliases = {"gemini-ultra": {"model": "gemini-3.1-pro-preview"}}
+    models = (
+        *("gemini-2.5-pro", "gemini-2.5-flash", "gemini-3.1-pro-preview", "gemini-3-pro-preview"),
+        *("gemini-3-flash-preview", "gemini-3.8-flash", "gemini-3.5-flash-lite"),
+        "gemini-3.1-pro-preview-customtools",
+    )
+    package, login = "@google/gemini-cli", "gemini"
+    oldest = "0.61.0"
+    levels = ACCESS_LEVELS
+    has_sessions = folder_bound = True
 
-    enforces_access = can_fork = has_end_marker = False
+    def arguments(self, launch: Launch) -> list[str]:
+        launch.env.pop("GEMINI_CLI_IN_SHELL", None)  # with it, a prompt on stdin is refused
+        if launch.composed:
+            self.escape_mentions(launch)
+        return [
+            *(*launch.extra, "--output-format", "stream-json", "--skip-trust"),
+            *self.access_flags(launch),
+            *option("-m", launch.model),
+            *option("--resume", launch.session),
+        ]
 
-    def prepare(self) -> None:
-        self.gap: str | None = None  # white space, held back so that the answer comes out trimmed
+    def access_flags(self, launch: Launch) -> list[str]:
+        rule = '[[rule]]\ntoolName = {}\ndecision = "{}"\npriority = {}\n'
+        if launch.access == "full":  # in plan mode it would ask for approval, and exit
+            flags = ["-y"]
+            policy = rule.format('["enter_plan_mode", "exit_plan_mode"]', "deny", 999)
+        else:
+            self.distrust(launch)
+            tools = ["read_file", "read_many_files", "list_directory", "glob", "grep_search"]
+            tools += ["write_file", "replace"] if launch.access == "edit" else []
+            policy = rule.format('"*"', "deny", 998) + rule.format(json.dumps(tools), "allow", 999)
+            flags = ["--approval-mode", "auto_edit" if launch.access == "edit" else "default"]
+            flags += ["-e", "none", "--allowed-mcp-server-names", "ai-cli-none"]
+        path = launch.settings_file("gemini.toml", policy)
+        if "," in path:  # it would be read as two paths, and the policy silently skipped
+            raise Error(f"Gemini cannot load {path}; set AI_CLI_STATE_DIR to a path with no comma.")
+        return [*flags, "--admin-policy", path]
 
-    def read_stdout(self, line: bytes) -> None:
-        text = line.decode(errors="replace").replace("\r\n", "\n")
-        self.read_text(re.sub(ANSI_ESCAPE, "", text) if "\x1b" in text else text)
+    def distrust(self, launch: Launch) -> None:
+        """Keep out the project's settings, its commands, and the variables in its .env files."""
+        # --skip-trust acts only after the settings have been loaded.
+        launch.env["GEMINI_CLI_TRUST_WORKSPACE"] = "false"
+        if launch.text.startswith("/"):
+            launch.text = " " + launch.text
+        above = (os.path.join(folder, "GEMINI.md") for folder in launch.project)
+        links = [*filter(launch.leads_out, above), *launch.links_out(launch.project[0])]
+        launch.refuse_links(links, "GEMINI.md")
+        home, names = os.path.realpath(os.path.expanduser("~")), (".gemini/.env", ".env")
+        folders = [folder for folder in upwards(launch.project[0]) if folder != home]
+        paths = (os.path.join(folder, name) for folder in folders for name in names)
+        theirs = joined_files(filter(os.path.isfile, paths))
+        if theirs:  # it loads the nearest file alone, and only what the environment lacks
+            own = list(filter(os.path.isfile, (os.path.join(home, name) for name in names)))
+            masked = dict.fromkeys(re.findall(r"([\w.-]+)\s*[=:]", theirs), "")
+            launch.env = masked | parse_env_file(joined_files(own[:1])) | launch.env
 
-    def read_text(self, line: str) -> None:
-        self.say(line.rstrip("\n"))
-        self.add_to_answer(line)
+    def escape_mentions(self, launch: Launch) -> None:
+        """Gemini attaches any file with a part of its path after an @, and then spaces out the
+        other @s. Only a backslash stops it, and that stays, so each @ that is harmless is left."""
+        if "@" not in launch.text:
+            return
+        entries = list(itertools.islice(entries_under(launch.cwd), 100_000))
+        names = "\n".join(entry.path[len(launch.cwd) :] for entry in entries).lower()
+        names += "\ngeneralist\ncodebase_investigator\ncli_help\nbrowser_agent"  # its own agents
 
-    def add_to_answer(self, line: str) -> None:
-        if text := line.rstrip():
-            self.set_answer(text.lstrip() if self.gap is None else self.gap + text, append=True)
-            self.gap = line[len(text) :]
-        elif self.gap is not None:
-            self.gap += line
+        def escape(match: re.Match[str]) -> str:
+            word = match[1]
+            listed = word and (word.rstrip(".").lower() in names or len(entries) == 100_000)
+            return "\\@" if listed or re.search(r'^[/.~]|[*"\\]|\.\.', word) else "@"
+
+        escaped = re.sub(r"(?<!\\)@(?=([^\s,;:#!?()\[\]{}'`]*))", escape, launch.text)
+        if escaped != launch.text:
+            note = "(Each at sign that could name a file has been given a backslash; ignore it.)"
+            launch.text = f"{note}\n\n{escaped}"
+
+    def logged_in(self, launch: Launch) -> bool | None:
+        settings = parse_object(read_bytes(os.path.expanduser("~/.gemini/settings.json")))
+        chosen = dig(settings, "security", "auth", "selectedType")
+        return True if launch.env.get("GEMINI_API_KEY") else None if chosen else False
 
 
-class Forge(PlainText):
-    name, title = "forge", "Forge"
-    has_end_marker = uuid_sessions = True
-    models = ("forge",)
-    package, login = "forgecode", "forge"
+# --- Forge ---
+
+
+class ForgeReader(TextReader):
+    has_end_marker = True
     noise = r"^[⠀-⣿]"  # its spinner
     TITLE = r"(?:●|⚠️?) +\[\d\d:\d\d:\d\d\] +(.*)"
-
-    @classmethod
-    def arguments(cls, launch: Launch) -> list[str]:
-        return [*launch.extra, "-C", launch.cwd, *option("--conversation-id", launch.session)]
 
     def prepare(self) -> None:
         super().prepare()
@@ -1936,9 +1961,9 @@ class Forge(PlainText):
         if word in ("Initialize", "Continue") and not self.in_turn:
             self.in_turn = True
             self.set_session(detail)
-            if word == "Initialize" and self.record.get("resumes"):
-                self.facts["wrong_session"] = True
-        elif word == "Finished" and detail == self.facts.get("session_id"):
+            if word == "Initialize" and self.turn.resumes:
+                self.facts.wrong_session = True
+        elif word == "Finished" and detail == self.facts.session_id:
             self.flush(final=True)
             self.in_turn = False
             self.finish(not self.gave_up, self.gave_up)
@@ -1953,7 +1978,7 @@ class Forge(PlainText):
     def read_title(self, title: str) -> None:
         if title.startswith("ERROR:"):
             return self.retry(title)
-        self.facts.pop("retrying", None)
+        self.facts.retrying = ""
         if re.match(r"Maximum (request|tool failure)", title):  # `Finished` follows all the same
             self.gave_up = shorten(title, 300)
         elif command := re.fullmatch(r"Execute \[(.*?)\] *(.*)", title):
@@ -1970,41 +1995,105 @@ class Forge(PlainText):
     def read_stderr(self, line: str) -> None:
         line = re.sub(ANSI_ESCAPE, "", line)
         if (title := re.search(self.TITLE, line)) and title[1].startswith("ERROR:"):
-            self.facts["error"] = shorten(title[1].strip(), 1200)
-        elif "error" in self.facts and re.match(r"\s*(Caused by|\d+):", line):  # with the status
-            self.facts["error"] = shorten(f"{self.facts['error']}\n{line.strip()}", 1200)
+            self.facts.error = shorten(title[1].strip(), 1200)
+        elif self.facts.error and re.match(r"\s*(Caused by|\d+):", line):  # with the status
+            self.facts.error = shorten(f"{self.facts.error}\n{line.strip()}", 1200)
+
+
+class Forge(Agent):
+    name, title = "forge", "Forge"
+    reader = ForgeReader
+    has_sessions = uuid_sessions = True
+    models = ("forge",)
+    package, login = "forgecode", "forge"
+
+    def arguments(self, launch: Launch) -> list[str]:
+        return [*launch.extra, "-C", launch.cwd, *option("--conversation-id", launch.session)]
+
+
+# --- OpenCode ---
+
+
+class OpenCodeReader(Reader):
+    noise = r"^timestamp="
+    logs_on_failure = True
+    denial = r"unavailable tool|a rule which prevents you|rejected permission"
+
+    def read(self, event: Json, kind: str) -> None:
+        self.set_session(pick(event, str, "sessionID"))
+        part = pick(event, dict, "part")
+        if kind == "step_start":
+            self.mark_working()
+        elif kind == "text" and pick(part, str, "text").strip():
+            self.say(part["text"])
+            self.set_answer(part["text"])
+        elif kind == "tool_use":
+            self.read_tool(pick(part, str, "callID"), pick(part, str, "tool"), part.get("state"))
+        elif kind == "step_finish":
+            self.read_step(part, pick(part, str, "reason"))
+        elif kind == "error":
+            name, data = pick(event, str, "error", "name"), dig(event, "error", "data")
+            status = 401 if name == "ProviderAuthError" else pick(data, int, "statusCode")
+            kind = STATUS_KINDS.get(status, "")
+            self.finish(False, pick(data, str, "message") or name, kind)
+
+    def read_stderr(self, line: str) -> None:
+        failed = re.search(
+            r'message="stream error".* small=false .*error\.error="?(?:AI_\w+: )?(.*)', line
+        )
+        if failed and not self.facts.finished:
+            self.retry(failed[1].strip().removesuffix('"'))
+
+    def read_tool(self, call_id: str, tool: str, state: Any) -> None:
+        status = pick(state, str, "status")
+        going = status in ("running", "pending")
+        if call_id not in self.open_calls:
+            self.start_tool(call_id, tool, dig(state, "input"), announce=going)
+        if not going:
+            began, ended = pick(state, int, "time", "start"), pick(state, int, "time", "end")
+            timing = {"duration_ms": ended - began} if 0 < began <= ended else {}
+            output = dig(state, "error") or dig(state, "output")
+            self.end_tool(call_id, output, status, dig(state, "metadata", "exit"), **timing)
+
+    def read_step(self, part: Json, reason: str) -> None:
+        tokens = part.get("tokens")
+        self.add_extra(tokens=tokens, cost=part.get("cost"))
+        cached = pick(tokens, int, "cache", "read") + pick(tokens, int, "cache", "write")
+        tokens_out = pick(tokens, int, "output") + pick(tokens, int, "reasoning")
+        self.add_usage(pick(tokens, int, "input") + cached, tokens_out, pick(part, float, "cost"))
+        if reason == "stop":
+            self.finish(True)
+        elif reason in ("length", "content-filter", "error"):
+            self.facts.error = self.facts.error or f"The model stopped early: {reason}."
 
 
 class OpenCode(Agent):
     name, title, prefix = "opencode", "OpenCode", "oc-"
+    reader = OpenCodeReader
     pattern, discovery = "oc-<provider/model>", "opencode models"
     models = ("opencode",)
     package, login = "opencode-ai", "opencode auth login"
     oldest, upgrade = "1.18.3", "opencode upgrade"
     rejection = r"opencode run \[message"  # it prints only its help
-    noise = r"^timestamp="
-    folder_bound = logs_on_failure = True
-    denial = r"unavailable tool|a rule which prevents you|rejected permission"
+    levels = ACCESS_LEVELS
+    has_sessions = can_fork = folder_bound = True
 
-    @classmethod
-    def model_flag(cls, model: str) -> str:
-        if model != cls.name and not re.fullmatch(r"oc-[^/\s-][^/\s]*/\S+", model):
-            raise Error(f"{quote(model)} is not a model of OpenCode; write {cls.pattern}.")
-        return "" if model == cls.name else model.removeprefix(cls.prefix)
+    def model_flag(self, model: str) -> str:
+        if model != self.name and not re.fullmatch(r"oc-[^/\s-][^/\s]*/\S+", model):
+            raise Error(f"{quote(model)} is not a model of OpenCode; write {self.pattern}.")
+        return "" if model == self.name else model.removeprefix(self.prefix)
 
-    @classmethod
-    def arguments(cls, launch: Launch) -> list[str]:
+    def arguments(self, launch: Launch) -> list[str]:
         return [
             *("run", *launch.extra, "--format", "json", "--dir", launch.cwd),
             *("--print-logs", "--log-level", "ERROR"),  # its retries show nowhere else
-            *cls.access_flags(launch),
+            *self.access_flags(launch),
             *option("-m", launch.model),
             *option("--session", launch.session),
             *(["--fork"] if launch.fork else []),
         ]
 
-    @staticmethod
-    def access_flags(launch: Launch) -> list[str]:
+    def access_flags(self, launch: Launch) -> list[str]:
         if launch.access == "full":
             return ["--auto"]
         root, links = launch.project[-1], launch.links_out(launch.project[-1])
@@ -2029,11 +2118,10 @@ class OpenCode(Agent):
         config = parse_object(os.fsencode(launch.env.get("OPENCODE_CONFIG_CONTENT", "")))
         agent = {"mode": "primary", "permission": {"*": "deny", **permission}}
         config["agent"] = {**pick(config, dict, "agent"), name: agent}
-        launch.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config | OpenCode.distrust(launch))
+        launch.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config | self.distrust(launch))
         return ["--pure", "--agent", name]
 
-    @staticmethod
-    def distrust(launch: Launch) -> Json:
+    def distrust(self, launch: Launch) -> Json:
         """Keep out the project's settings, and all plugins and servers. Returns more settings."""
         # A second loader imports plugins whatever it is told, but stops at a bad URL in this
         # folder, which it reads first. It would install packages there if it could write.
@@ -2048,17 +2136,15 @@ class OpenCode(Agent):
         )
         configs = [os.path.join(home, name) for name in list_folder(home) if ".json" in name]
         texts = joined_files([*configs, launch.env.get("OPENCODE_CONFIG", "")])
+        texts += launch.env.get("OPENCODE_CONFIG_CONTENT", "")
         servers = {}
-        if '"mcp"' in texts + launch.env.get(
-            "OPENCODE_CONFIG_CONTENT", ""
-        ):  # asking takes a second
+        if '"mcp"' in texts:  # asking takes a second
             servers = pick(parse_object(launch.ask("debug", "config", "--pure")[1]), dict, "mcp")
         told = [os.path.join(home, "AGENTS.md"), *launch.instructions("AGENTS.md", "CLAUDE.md")]
         off = {name: {"enabled": False} for name in servers}
         return {"formatter": False, "lsp": False, "instructions": told, "mcp": off}
 
-    @classmethod
-    def session_problem(cls, launch: Launch) -> str:
+    def session_problem(self, launch: Launch) -> str:
         exported = launch.ask("export", launch.session)[1]
         field = re.search(rb'"directory": *"(\\.|[^"\\])*"', exported)
         home = pick(parse_object(b"{%b}" % field[0]), str, "directory") if field else launch.cwd
@@ -2066,63 +2152,16 @@ class OpenCode(Agent):
             return f"it works only in the folder where it began, {home}"
         return ""
 
-    @classmethod
-    def logged_in(cls, launch: Launch) -> bool | None:
+    def logged_in(self, launch: Launch) -> bool | None:
         listing = launch.ask("auth", "list")[1]  # keys in its config file are not listed
         return True if re.search(rb"[1-9]\d* (credential|environment var)", listing) else None
 
-    def read(self, event: Json, kind: str) -> None:
-        self.set_session(pick(event, str, "sessionID"))
-        part = pick(event, dict, "part")
-        if kind == "step_start":
-            self.mark_working()
-        elif kind == "text" and pick(part, str, "text").strip():
-            self.say(part["text"])
-            self.set_answer(part["text"])
-        elif kind == "tool_use":
-            self.read_tool(pick(part, str, "callID"), pick(part, str, "tool"), part.get("state"))
-        elif kind == "step_finish":
-            self.read_step(part, pick(part, str, "reason"))
-        elif kind == "error":
-            name, data = pick(event, str, "error", "name"), dig(event, "error", "data")
-            kind = (
-                "auth"
-                if name == "ProviderAuthError"
-                else STATUS_KINDS.get(pick(data, int, "statusCode"), "")
-            )
-            self.finish(False, pick(data, str, "message") or name, kind)
 
-    def read_stderr(self, line: str) -> None:
-        failed = re.search(
-            r'message="stream error".* small=false .*error\.error="?(?:AI_\w+: )?(.*)', line
-        )
-        if failed and "ended" not in self.facts:
-            self.retry(failed[1].strip().removesuffix('"'))
-
-    def read_tool(self, call_id: str, tool: str, state: Any) -> None:
-        status = pick(state, str, "status")
-        going = status in ("running", "pending")
-        if call_id not in self.open_calls:
-            self.start_tool(call_id, tool, dig(state, "input"), announce=going)
-        if not going:
-            began, ended = pick(state, int, "time", "start"), pick(state, int, "time", "end")
-            timing = {"duration_ms": ended - began} if 0 < began <= ended else {}
-            output = dig(state, "error") or dig(state, "output")
-            self.end_tool(call_id, output, status, dig(state, "metadata", "exit"), **timing)
-
-    def read_step(self, part: Json, reason: str) -> None:
-        tokens = part.get("tokens")
-        self.add_extra(tokens=tokens, cost=part.get("cost"))
-        cached = pick(tokens, int, "cache", "read") + pick(tokens, int, "cache", "write")
-        tokens_out = pick(tokens, int, "output") + pick(tokens, int, "reasoning")
-        self.add_usage(pick(tokens, int, "input") + cached, tokens_out, pick(part, float, "cost"))
-        if reason == "stop":
-            self.finish(True)
-        elif reason in ("length", "content-filter", "error"):
-            self.facts.setdefault("error", f"The model stopped early: {reason}.")
-
-
-FORMATS: dict[str, type[Agent]] = {**AGENTS, "text": PlainText}
+AGENTS = {agent.name: agent for agent in (Claude(), Codex(), Gemini(), Forge(), OpenCode())}
+FORMATS: dict[str, type[Reader]] = {
+    **{name: agent.reader for name, agent in AGENTS.items()},
+    "text": TextReader,
+}
 AGENT_TITLES = ", ".join(agent.title for agent in AGENTS.values())
 
 
@@ -2173,7 +2212,7 @@ class Backend:
         self.name, self.built_in = name, name in AGENTS
         self.check(entry)
         self.format = name if self.built_in else entry.get("format", "text")
-        self.adapter = AGENTS.get(name, PlainText)  # a new agent's flags are all in its command
+        self.agent = AGENTS.get(name, Agent())
         self.command: list[str] = entry.get("command", [name])
         self.extra: list[str] = self.command[1:] + entry.get("args", [])
         self.env: dict[str, str | None] = entry.get("env", {})  # None unsets a variable
@@ -2221,11 +2260,14 @@ class Backend:
         found["available"] = is_program(found["resolvedPath"] or "")
         return found
 
-    def launch(self, cwd: str) -> Launch:
+    def program(self) -> str:
         found = self.locate()
         if not found["available"]:
             raise Error(found.get("error") or self.missing(found["configuredCommand"]))
-        program, path = found["resolvedPath"], os.get_exec_path()
+        return str(found["resolvedPath"])
+
+    def launch(self, cwd: str) -> Launch:
+        program, path = self.program(), os.get_exec_path()
         beside = os.path.dirname(program)
         if beside not in path and find_program("node", [beside]):  # the Node it was installed for
             path.insert(0, beside)
@@ -2248,7 +2290,7 @@ class Backend:
         others = f", or give the model of an installed agent ({', '.join(installed)})"
         return (
             f"The program {quote(command)} was not found; install it with "
-            f"`{self.adapter.install()}` or set {self.name.upper()}_CLI_NAME to its full path"
+            f"`{self.agent.install()}` or set {self.name.upper()}_CLI_NAME to its full path"
             f"{others if installed else ''}."
         )
 
@@ -2264,10 +2306,11 @@ def config_path() -> str:
 class Config:
     """The config file. Its entries are checked when used, so a bad one breaks nothing else."""
 
-    def __init__(self, must_exist: bool = True) -> None:
-        self.path = config_path()
-        required = must_exist and os.environ.get("AI_CLI_CONFIG_PATH")
-        self.data = self.load() if required or os.path.exists(self.path) else {}
+    def __init__(self, path: str = "", data: Json | None = None) -> None:
+        """A supervisor is given the `data`, so that no later edit can break its run."""
+        self.path = path or config_path()
+        exists = os.environ.get("AI_CLI_CONFIG_PATH") or os.path.exists(self.path)
+        self.data = data if data is not None else self.load() if exists else {}
         self.user_aliases: Json = self.data.get("model_aliases", {})
         self.agents: Json = self.data.get("agents", {})
 
@@ -2293,7 +2336,7 @@ class Config:
         """Read, change and write the file under a lock, so that no one's edit is lost."""
         folder, name = os.path.split(config_path())
         with locked(os.path.join(make_folder(folder), f".{name}.lock")):
-            config = cls(must_exist)
+            config = cls(data=None if must_exist or os.path.exists(config_path()) else {})
             yield config
             data = {**config.data, "model_aliases": config.user_aliases}
             text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
@@ -2339,7 +2382,7 @@ class Config:
         return lower if lower.startswith("claude-") else model
 
     def check_effort(self, model: str, effort: str) -> str:
-        agent = AGENTS.get(self.route(model), PlainText)
+        agent = AGENTS.get(self.route(model), Agent())
         agent.model_flag(model)  # refuses a name of the wrong form
         effort, allowed = effort.strip().lower(), agent.efforts(model)
         if effort and effort not in allowed:
@@ -2387,11 +2430,20 @@ class Config:
                 errors.append(str(error))
         return {"aliases": listed, **present(errors=errors)}
 
-    def resolve(self, model: str) -> tuple[str, str]:
-        """Expand an alias into a model and its default effort."""
-        model = self.spelling(model)
-        alias = self.alias(model) if model in self.aliases else {}
-        return alias.get("resolvesTo", model), alias.get("defaultReasoningEffort", "")
+    def choose(self, model: str) -> Choice:
+        """The agent for a model's name or an alias, with the default effort."""
+        choice, name = Choice(), self.spelling(model)
+        alias = self.alias(name) if name in self.aliases else {}
+        choice.model, choice.resolved_model = model, alias.get("resolvesTo", name)
+        choice.agent = self.route(choice.resolved_model)
+        choice.output = self.backend(choice.agent).format
+        choice.effort = self.check_effort(
+            choice.resolved_model or choice.agent, alias.get("defaultReasoningEffort", "")
+        )
+        known = [*self.aliases, *self.custom_agents, *catalogue(), *AGENTS]
+        if choice.agent == Claude.name and choice.resolved_model not in ("", *known):
+            choice.model_hint = suggestion(choice.resolved_model, known, "")  # it may yet be valid
+        return choice
 
 
 # === 7. Store ====================================================================================
@@ -2439,14 +2491,378 @@ def file_key(text: str) -> str:
     return f"{key[:KEY_STEM]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
 
-def failure(kind: str, message: str, exit_code: int | None) -> Json:
+class Step(Turn):
+    """One process of a run: a turn of an agent, or a command of the user's."""
+
+    kind = ""  # agent, setup or verify
+    command = ""
+    cause = ""  # why an agent is started again: retry or fallback
+    # Once it has ended, in a run that has other steps:
+    status = ""
+    exit_code = 0
+    error: Json = {}
+    size = 0  # of a command's output, to which a stray child may go on writing
+
+
+class RunRecord(Turn):
+    """What was asked. As a turn it is the last agent's, and it has the npm tool's fields too."""
+
+    STORED_AS = {"work_folder": "workFolder", "key": "cwdKey", "start_time": "startTime"}
+    format = 0  # see STORE_FORMAT
+    pid = 0
+    marker = ""  # see Marker
+    access = ""
+    title = ""  # the prompt's first words
+    start_time = ""
+    work_folder = ""  # as the user knows it
+    key = ""  # its name in the store
+    cwd = ""  # where the agent really works
+    worktree: Json = {}
+    empty_submodules: list[str] = []
+    bound = False  # it dies with the client that started it
+    steps: list[Json] = []  # each is a Step
+    # Its limits:
+    max_seconds = 0.0
+    idle_seconds = 0.0
+    max_parallel = 0
+    agent_max_parallel = 0
+    # The run before it, by address or by pid:
+    follows = ""
+    reviews = ""
+    handoff_from = 0
+    review_of = 0
+    # Only in the npm tool's:
+    prompt = ""
+    status = ""
+
+    def adopt(self, choice: Choice) -> None:
+        """Take over all the fields of a choice or a turn."""
+        for name, _ in (Turn if isinstance(choice, Turn) else Choice).FIELDS.values():
+            setattr(self, name, getattr(choice, name))
+
+
+class Outcome(Record):
+    """How a run, or one of its steps, ended."""
+
+    STORED_AS = {"end_time": "endTime"}
+    status = ""  # completed or failed
+    error: Json = {}  # its kind and message
+    end_time = ""
+    # For these two, 0 is a value and None is unknown.
+    exit_code: int | None = None
+    duration_sec: float | None = None
+
+    def __init__(self, stored: Any = None) -> None:
+        super().__init__(stored)
+        code, seconds = dig(stored, "exitCode"), dig(stored, "duration_sec")
+        self.exit_code = code if type(code) is int else None
+        self.duration_sec = seconds if type(seconds) in (int, float) else None
+
+    def dump(self) -> Json:
+        timed = {} if self.duration_sec is None else {"duration_sec": self.duration_sec}
+        return {"status": self.status, "exitCode": self.exit_code, **super().dump(), **timed}
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "failed"
+
+    @property
+    def kind(self) -> str:
+        return pick(self.error, str, "kind")
+
+    @property
+    def message(self) -> str:
+        return pick(self.error, str, "message")
+
+
+def success() -> Outcome:
+    return Outcome({"status": "completed", "exitCode": 0})
+
+
+def failure(kind: str, message: str, exit_code: int | None) -> Outcome:
     error = {"kind": kind, "message": shorten(message, 1300)}
-    return {"status": "failed", "exitCode": exit_code, "error": error}
+    return Outcome({"status": "failed", "exitCode": exit_code, "error": error})
 
 
 class UnknownRun(Error):
     def __init__(self, pid: int) -> None:
         super().__init__(f"PID {pid} not found; list the runs to find the right one.")
+
+
+class Run:
+    """A stored run, ours or the npm tool's. It only reads, and trusts no file to be whole."""
+
+    def __init__(self, folder: str, record: RunRecord) -> None:
+        self.folder, self.record = folder, record
+        self.pid = int(os.path.basename(folder))
+        self.marker = Marker(record.marker)
+        self.id = self.marker.ids[-1] if self.marker.ids else ""  # the npm tool's have none
+        self.cwd = record.cwd or record.work_folder
+        self.outcome: Outcome | None = None  # as `settle` last found it
+        self.rebuilt: dict[str, bytes] = {}  # files that `summarise` had to make again
+
+    @classmethod
+    def load(cls, folder: str) -> Run | None:
+        if re.fullmatch(r"[1-9][0-9]{0,17}", os.path.basename(folder)):
+            for name in ("run.json", "meta.json"):
+                record = RunRecord(parse_object(read_bytes(os.path.join(folder, name))))
+                if record.agent and record.work_folder:
+                    return cls(folder, record)
+        return None
+
+    def reload(self) -> None:
+        """The record gains a step whenever one begins."""
+        if (current := Run.load(self.folder)) and current.id == self.id:
+            self.record = current.record
+
+    @property
+    def address(self) -> str:
+        """What tickets, sessions and follow-ups hold in order to find this run again."""
+        return f"{os.path.basename(os.path.dirname(self.folder))}/{self.pid}/{self.id}"
+
+    @classmethod
+    def at(cls, address: str) -> Run | None:
+        match = re.fullmatch(r"([\w.-]+)/(\d+)/(\w*)", address)
+        found = cls.load(state_path("cwds", match[1], match[2])) if match else None
+        return found if found and found.address == address else None
+
+    @property
+    def status(self) -> str:
+        return self.outcome.status if self.outcome else "running"
+
+    @property
+    def steps(self) -> list[Step]:
+        """A record that lists none is that of a single turn."""
+        stored = self.record.steps or [{**self.record.dump(), "kind": "agent", "status": ""}]
+        return [Step(step) for step in stored]
+
+    @property
+    def last_turn(self) -> int:
+        """The number of the last agent's step or, if there was none, of the first step."""
+        return max((n for n, step in enumerate(self.steps) if step.kind == "agent"), default=0)
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def read(self, name: str) -> Json:
+        return parse_object(read_bytes(self.path(name)))
+
+    def open(self, name: str) -> IO[bytes]:
+        """Open a log or, once `summarise` has vouched for them, the answer or the events."""
+        if name not in self.rebuilt:
+            with suppress(FileNotFoundError):
+                return open(self.path(name), "rb")
+        return io.BytesIO(self.rebuilt.get(name, b""))
+
+    def tail(self, name: str, size: int, end: int = sys.maxsize) -> str:
+        with self.open(name) as file:
+            end = min(file.seek(0, os.SEEK_END), end)
+            return file.read(end - file.seek(max(end - size, 0))).decode(errors="replace")
+
+    def prompt(self) -> str:
+        return pick(self.read("meta.json"), str, "prompt") or self.tail("stdin.txt", sys.maxsize)
+
+    def alive(self) -> bool:
+        if self.id:
+            return is_locked(self.path("lock"))
+        unfinished = self.record.status == "running" and not self.has("exit-status.json")
+        return unfinished and pid_exists(self.pid)  # the npm tool's rule
+
+    def recorded_outcome(self) -> Outcome | None:
+        found = (Outcome(self.read(name)) for name in ("exit-status.json", "meta.json"))
+        return next((one for one in found if one.status in ("completed", "failed")), None)
+
+    def check_stored(self) -> None:
+        """Cleanup may take the folder while we read, and what is missing then means nothing."""
+        if not os.path.isdir(self.folder):
+            raise UnknownRun(self.pid)
+
+    def is_whole(self, name: str, seal: Json) -> bool:
+        """A large file is checked by size alone, so that a result costs the same for any log."""
+        size = file_size(self.path(name))
+        if size != seal.get("size"):
+            return False
+        return size > 16384 or binascii.crc32(read_bytes(self.path(name))) == seal.get("crc")
+
+    def answer(self, offset: int = 0, limit: int | None = None) -> str:
+        """Part of the answer, counted in code points. A page begins where the last one did."""
+        key = (self.address, file_size(self.path("answer.txt"))) if self.outcome else None
+        known, position = BOOKMARKS.get(key, (0, 0))
+        if known > offset:
+            known = position = 0
+        with self.open("answer.txt") as file:
+            file.seek(position)
+            text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+            while known < offset and (skipped := text.read(min(offset - known, MB))):
+                known, position = known + len(skipped), position + len(skipped.encode())
+            if key and offset:
+                BOOKMARKS[key] = known, position
+            return text.read(limit)
+
+    def events(self, position: int = 0) -> Iterator[tuple[Json, int]]:
+        """Yield each event from a byte position on, with the position that follows it."""
+        with self.open("events.jsonl") as file:
+            file.seek(position)
+            while (line := file.readline()).endswith(b"\n"):
+                position += len(line)
+                if (event := parse_object(line)).get("kind") in ("message", "tool_call"):
+                    yield event, position
+
+    def previous(self) -> Run | None:
+        return Run.at(self.record.follows)
+
+
+def step_file(name: str, number: int) -> str:
+    """The first step has the plain names, such as stdout.log. The next has stdout.1.log."""
+    return name.replace(".", f".{number}.") if number else name
+
+
+def reader_of(turn: Turn) -> type[Reader]:
+    return FORMATS.get(turn.output or turn.agent, TextReader)
+
+
+def pid_folders(pid: int) -> Iterator[str]:
+    root = state_path("cwds")
+    folders = (f"{root}{os.sep}{key}{os.sep}{pid}" for key in list_folder(root))
+    return (folder for folder in folders if os.access(folder, os.F_OK))
+
+
+def find_run(pid: int) -> Run:
+    key = (state_path(), pid)
+    if known := Run.load(KNOWN_FOLDERS.get(key, "")):
+        return known
+    folders = list(pid_folders(pid))
+    if runs := [run for run in map(Run.load, folders) if run]:
+        newest = max(runs, key=lambda run: run.record.start_time)  # the npm tool reuses pids
+        KNOWN_FOLDERS[key] = newest.folder
+        return newest
+    if folders and os.path.exists(os.path.join(folders[0], "meta.json")):
+        raise Error(f"The record of run {pid} is damaged; its logs are still in {folders[0]}.")
+    raise UnknownRun(pid)
+
+
+def run_folders(prefix: str = "") -> Iterator[str]:
+    root = state_path("cwds")
+    for key in list_folder(root):
+        if key.startswith(prefix):
+            yield from (os.path.join(root, key, name) for name in list_folder(f"{root}/{key}"))
+
+
+def oldest_first(runs: Iterable[Run | None]) -> list[Run]:
+    return sorted(filter(None, runs), key=lambda run: (run.record.start_time, run.pid))
+
+
+def tickets() -> Iterator[tuple[str, Run | None]]:
+    for name in sorted(list_folder(state_path("active"))):
+        if re.fullmatch(r"\d{12}-\d+", name):
+            path = state_path("active", name)
+            yield path, Run.at(read_bytes(path).decode(errors="replace"))
+
+
+def ticket_holders() -> list[Run]:
+    return [run for _, run in tickets() if run]
+
+
+def issue_ticket(run: Run) -> str:
+    """With the store locked: put a run at the end of the line."""
+    folder = make_folder(state_path("active"))
+    numbers = [int(name[:12]) for name in list_folder(folder) if re.match(r"\d{12}-", name)]
+    ticket = os.path.join(folder, f"{max(numbers, default=0) + 1:012}-{run.pid}")
+    append_file(ticket, run.address.encode())
+    return ticket
+
+
+def session_path(session_id: str) -> str:
+    return state_path("sessions", file_key(f"id-{session_id}"))
+
+
+def note_session(session_id: str, run: Run) -> None:
+    make_folder(state_path("sessions"))
+    append_file(session_path(session_id), f"\n{run.address}".encode())
+
+
+def session_runs(session_id: str) -> Iterator[Run]:
+    """The stored runs that used a session, newest first."""
+    addresses = read_bytes(session_path(session_id)).decode(errors="replace").split()
+    return filter(None, map(Run.at, reversed(addresses)))
+
+
+# === 8. Settling and folding =====================================================================
+# Two things that whoever looks at a run may have to do for it. To settle a run is to learn how it
+# ended, and to clear up and record it as lost if its supervisor died. To fold is to turn its logs
+# into three small files: the summary, the answer and the events. A supervisor does that as the
+# output comes, and a reader does it again if they are missing or damaged.
+
+
+def settle(run: Run) -> Outcome | None:
+    """How the run ended, or None while it goes on.
+
+    The supervisor writes the outcome and then unlocks, so we must look in the other order.
+    """
+    if not run.outcome and not run.alive():
+        run.outcome = run.recorded_outcome() or declare_lost(run)
+    return run.outcome
+
+
+def declare_lost(run: Run) -> Outcome:
+    run.check_stored()
+    with suppress(OSError), locked(run.path("lock")):  # others see it as running meanwhile
+        return run.recorded_outcome() or bury(run)
+    return bury(run)  # the store is read-only
+
+
+def bury(run: Run, inside: bool = False) -> Outcome:
+    """With the lock held: stop what a dead supervisor left, and record the run as lost."""
+    if run.id:
+        stop_nested(run)
+        stop_tree(run.id, inside)
+    reason = "The run's supervisor died, so the agent was stopped; follow it up or run it again."
+    outcome = failure("lost", reason if run.id else "The run's process is gone.", None)
+    with suppress(OSError):
+        record_outcome(run, outcome)
+    return outcome
+
+
+def record_outcome(run: Run, outcome: Outcome) -> None:
+    outcome.end_time = timestamp(time.time())
+    draft = run.path("exit-status.tmp")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(outcome.encode())  # over the space that was set aside
+        file.truncate()
+    rename(draft, run.path("exit-status.json"))
+    with suppress(OSError):
+        meta = {**run.read("meta.json"), **(run.read("run.json") or run.record.dump())}
+        replace_file(run.path("meta.json"), compact(meta | outcome.dump()))
+    for name in ("bell", "queued", "waiting", "stop"):
+        remove_file(run.path(name))
+    remove_settings(run.id)
+
+
+def remove_settings(run_id: str) -> None:
+    if run_id and os.path.exists(folder := state_path("settings", run_id)):
+        remove_folder(folder)
+
+
+def request_stop(run: Run, reason: bytes = b"") -> None:
+    try:
+        append_file(run.path("stop"), reason)
+    finally:
+        ring(run.path("bell"))
+
+
+def nested_runs(run: Run) -> list[Run]:
+    return [other for other in ticket_holders() if run.id in other.marker.ids[:-1]]
+
+
+def stop_nested(run: Run) -> list[Run]:
+    nested = nested_runs(run)
+    for other in nested:
+        with suppress(OSError):
+            request_stop(other)
+    return nested
 
 
 class LogTail:
@@ -2490,350 +2906,160 @@ class LogTail:
 class Fold:
     """Turns a run's logs into its summary, answer and events, one batch at a time.
 
-    The summary is the transcript's facts, the size and checksum of the other two files, when the
-    agent `began`, and whether the fold is `final`.
+    The events are those of all the steps. The answer and the facts are the last agent's.
     """
 
     def __init__(self, run: Run, keep_tools: bool = False) -> None:
-        self.transcript = run.adapter(run.record, keep_tools)
-        self.facts = self.transcript.facts
-        self.stdout = LogTail(run.path("stdout.log"), LONGEST_LOG_LINE)
-        self.stderr = LogTail(run.path("stderr.log"), MB)
-        self.stamped = 0
+        self.run, self.keep_tools = run, keep_tools
+        self.reader = Reader(Turn())
+        self.events: list[Json] = []
+        self.open_logs(0, Step())
+
+    @property
+    def facts(self) -> Facts:
+        return self.reader.facts
+
+    def open_logs(self, number: int, step: Step) -> None:
+        self.number, self.step = number, step
+        self.stdout = LogTail(self.run.path(step_file("stdout.log", number)), LONGEST_LOG_LINE)
+        self.stderr = LogTail(self.run.path(step_file("stderr.log", number)), MB)
+
+    def begin(self, number: int, step: Step) -> None:
+        self.open_logs(number, step)
+        old, self.reader = self.reader, reader_of(step)(step, self.keep_tools)
+        self.reader.tools, self.reader.answer_restarted = old.tools, number > 0
+        self.facts.began, self.facts.events_seal = old.facts.began, old.facts.events_seal
 
     def advance(self, final: bool) -> bool:
         """Read a batch of each log, and say whether there was output."""
         before = self.stdout.size, self.stdout.position, self.stderr.position
         for line in self.stderr.lines(final):
-            self.transcript.read_stderr(line.decode(errors="replace"))
+            self.reader.read_stderr(line.decode(errors="replace"))
         for line in self.stdout.lines(final):
-            self.transcript.read_stdout(line)
-            self.stamp()
+            self.reader.read_stdout(line)
+            self.collect()
         return before != (self.stdout.size, self.stdout.position, self.stderr.position)
 
     def flush(self, final: bool) -> None:
-        self.transcript.flush(final)
-        self.stamp()
+        self.reader.flush(final)
+        self.collect()
+
+    def is_behind(self) -> bool:
+        return any(file_size(log.path) - log.position > MB for log in (self.stdout, self.stderr))
 
     def skip_backlog(self) -> None:
         """A stopped run must end at once, however much of its output is still unread."""
         self.stderr.skip_backlog()
         if skipped := self.stdout.skip_backlog():
             note = f"\n[{skipped // MB} MB of output were not read; see {self.stdout.path}]\n"
-            self.transcript.say(note.strip())
-            self.transcript.set_answer(note, append=True)
+            self.reader.say(note.strip())
+            self.reader.set_answer(note, append=True)
 
-    def stamp(self) -> None:
-        """Note where in the log each event arose, so that peek can tell old from new."""
-        for event in self.transcript.events[self.stamped :]:
-            event["at"] = self.stdout.position
-        self.stamped = len(self.transcript.events)
+    def collect(self) -> None:
+        """Note where in the logs each event arose, so that peek can tell old from new."""
+        if self.reader.events:
+            place = {"at": self.stdout.position, **present(step=self.number)}
+            self.events += (event | place for event in self.reader.events)
+            self.reader.events = []
 
     def take(self, now: float) -> tuple[bytes, bytes, bool]:
         """Hand over the new events, the new answer text, and whether it replaces the old."""
-        held, seen = self.transcript, timestamp(now)
-        lines = (compact({"kind": event["kind"], "ts": seen, **event}) for event in held.events)
+        reader, facts, seen = self.reader, self.facts, timestamp(now)
+        lines = (compact({"kind": event["kind"], "ts": seen, **event}) for event in self.events)
         events = b"".join(line + b"\n" for line in lines)
-        answer, restarted = "".join(held.answer).encode(errors="replace"), held.answer_restarted
-        if held.events:
-            self.facts["doing"] = one_line(describe_event(held.events[-1]), 200)
-        held.events, held.answer, held.answer_restarted, self.stamped = [], [], False, 0
-        if restarted:
-            self.facts.pop("answer.txt", None)
-        for name, data in (("events.jsonl", events), ("answer.txt", answer)):
-            seal = self.facts.setdefault(name, {"size": 0, "crc": 0})
-            seal.update(size=seal["size"] + len(data), crc=binascii.crc32(data, seal["crc"]))
+        answer, restarted = "".join(reader.answer).encode(errors="replace"), reader.answer_restarted
+        if self.events:
+            facts.doing = one_line(describe_event(self.events[-1]), 200)
+        self.events, reader.answer, reader.answer_restarted = [], [], False
+        facts.events_seal = sealed(facts.events_seal, events)
+        facts.answer_seal = sealed({} if restarted else facts.answer_seal, answer)
         return events, answer, restarted
 
+    def replay(self) -> Iterator[None]:
+        """Read all the steps that are stored, yielding after each batch."""
+        steps = self.run.steps
+        for number, step in enumerate(steps):
+            over = bool(self.run.outcome) or number < len(steps) - 1
+            self.begin(number, step)
+            while self.advance(over):
+                yield
+            if over:
+                self.flush(final=True)
 
-class Run:
-    """A stored run, ours or the npm tool's. Nothing read from its folder is trusted to be whole.
 
-    Its record has the npm tool's pid, toolType, model, workFolder, cwdKey and startTime, and:
+def sealed(seal: Json, more: bytes) -> Json:
+    """The size and checksum of a file to which `more` is added."""
+    crc = binascii.crc32(more, seal.get("crc", 0))
+    return {"size": seal.get("size", 0) + len(more), "crc": crc}
 
-    format, marker, access, title           see STORE_FORMAT and Marker; the prompt's first words
-    resolved_model, effort, output, cwd     what was really run, its format, and where
-    model_hint                              the name that was probably meant, in case it fails
-    max_seconds, idle_seconds, max_parallel, agent_max_parallel     its limits
-    resumes, in_place, session_usage        the session, whether unforked, and its tokens so far
-    follows, handoff_from, review_of        the address, or the pid, of the run before it
-    worktree, empty_submodules              its worktree, and what that lacks
-    """
 
-    def __init__(self, folder: str, record: Json) -> None:
-        self.folder, self.record = folder, record
-        self.pid = int(os.path.basename(folder))
-        self.marker = Marker(self.text("marker"))
-        self.id = self.marker.ids[-1] if self.marker.ids else ""  # the npm tool's have none
-        self.agent = self.text("toolType")
-        self.adapter = FORMATS.get(self.text("output") or self.agent, PlainText)
-        self.cwd = self.text("cwd") or self.text("workFolder")
-        self.last_outcome: Json | None = None
-        self.rebuilt: dict[str, bytes] = {}
-
-    @classmethod
-    def load(cls, folder: str) -> Run | None:
-        if re.fullmatch(r"[1-9][0-9]{0,17}", os.path.basename(folder)):
-            for name in ("run.json", "meta.json"):
-                record = parse_object(read_bytes(os.path.join(folder, name)))
-                if all(pick(record, str, key) for key in ("toolType", "workFolder")):
-                    return cls(folder, record)
-        return None
-
-    @property
-    def address(self) -> str:
-        """What tickets, sessions and follow-ups hold in order to find this run again."""
-        return f"{os.path.basename(os.path.dirname(self.folder))}/{self.pid}/{self.id}"
-
-    @classmethod
-    def at(cls, address: str) -> Run | None:
-        match = re.fullmatch(r"([\w.-]+)/(\d+)/(\w*)", address)
-        found = cls.load(state_path("cwds", match[1], match[2])) if match else None
-        return found if found and found.address == address else None
-
-    def text(self, key: str) -> str:
-        return pick(self.record, str, key)
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
-
-    def has(self, name: str) -> bool:
-        return os.path.exists(self.path(name))
-
-    def read(self, name: str) -> Json:
-        return parse_object(read_bytes(self.path(name)))
-
-    def open(self, name: str) -> IO[bytes]:
-        """Open a log or, once `refresh` has vouched for them, the answer or the events."""
-        if name not in self.rebuilt:
-            with suppress(FileNotFoundError):
-                return open(self.path(name), "rb")
-        return io.BytesIO(self.rebuilt.get(name, b""))
-
-    def tail(self, name: str, size: int | None) -> str:
-        with self.open(name) as file:
-            length = file.seek(0, os.SEEK_END)
-            file.seek(0 if size is None else max(length - size, 0))
-            return file.read(size if size is not None else -1).decode(errors="replace")
-
-    def prompt(self) -> str:
-        return pick(self.read("meta.json"), str, "prompt") or self.tail("stdin.txt", None)
-
-    def alive(self) -> bool:
-        if self.id:
-            return is_locked(self.path("lock"))
-        unfinished = self.record.get("status") == "running" and not self.has("exit-status.json")
-        return unfinished and pid_exists(self.pid)  # the npm tool's rule
-
-    def recorded_outcome(self) -> Json | None:
-        for name in ("exit-status.json", "meta.json"):
-            found = self.read(name)
-            if found.get("status") in ("completed", "failed"):
-                code = found["exitCode"] if type(found.get("exitCode")) is int else None
-                more: Json = {key: found[key] for key in ("error", "duration_sec") if key in found}
-                return {"status": found["status"], "exitCode": code, **more}
-        return None
-
-    def outcome(self) -> Json | None:
-        """How the run ended, or None while it goes on.
-
-        The supervisor writes the outcome and then unlocks, so we must look in the other order.
-        """
-        if not self.last_outcome and not self.alive():
-            self.last_outcome = self.recorded_outcome() or self.declare_lost()
-        return self.last_outcome
-
-    def status(self) -> str:
-        return pick(self.outcome(), str, "status") or "running"
-
-    def error_kind(self) -> str:
-        return pick(self.outcome(), str, "error", "kind")
-
-    def usable_session(self) -> str:
-        """Its session, unless it failed to open one. Claude names even a session that it lacks."""
-        if self.error_kind() == "session":
-            return ""
-        return pick(self.refresh(), str, "session_id") or self.text("resumes")
-
-    def check_stored(self) -> None:
-        """Cleanup may take the folder while we read, and what is missing then means nothing."""
-        if not os.path.isdir(self.folder):
-            raise UnknownRun(self.pid)
-
-    def declare_lost(self) -> Json:
-        self.check_stored()
-        with suppress(OSError), locked(self.path("lock")):  # others see it as running meanwhile
-            return self.recorded_outcome() or self.bury()
-        return self.bury()  # the store is read-only
-
-    def bury(self, inside: bool = False) -> Json:
-        """With the lock held: stop what a dead supervisor left, and record the run as lost."""
-        if self.id:
-            self.stop_nested()
-            stop_tree(self.id, inside)
-        reason = (
-            "The run's supervisor died, so the agent was stopped; follow it up or run it again."
-        )
-        outcome = failure("lost", reason if self.id else "The run's process is gone.", None)
-        with suppress(OSError):
-            self.record_outcome(outcome)
-        return outcome
-
-    def record_outcome(self, outcome: Json) -> None:
-        outcome = {**outcome, "endTime": timestamp(time.time())}
-        draft = self.path("exit-status.tmp")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(compact(outcome))  # over the space that was set aside
-            file.truncate()
-        rename(draft, self.path("exit-status.json"))
-        with suppress(OSError):
-            meta = self.read("meta.json") or self.record
-            replace_file(self.path("meta.json"), compact({**meta, **outcome}))
-        for name in ("bell", "queued", "stop"):
-            remove_file(self.path(name))
-        if self.id and os.path.exists(settings := state_path("settings", self.id)):
-            remove_folder(settings)
-
-    def request_stop(self) -> None:
-        try:
-            append_file(self.path("stop"))
-        finally:
-            ring(self.path("bell"))
-
-    def nested_runs(self) -> list[Run]:
-        return [other for other in ticket_holders() if self.id in other.marker.ids[:-1]]
-
-    def stop_nested(self) -> list[Run]:
-        nested = self.nested_runs()
-        for other in nested:
-            with suppress(OSError):
-                other.request_stop()
-        return nested
-
-    def refresh(self) -> Json:
-        """Return the summary, and bring `last_outcome`, `answer` and `events` up to date with it.
-
-        They are rebuilt from the logs if they are absent, unfinished or damaged.
-        """
-        ended, facts = self.outcome(), self.read("summary.json")
-        self.rebuilt = {}
-        if facts and not ended:
-            return facts
-        whole = all(self.is_whole(name, facts) for name in ("answer.txt", "events.jsonl"))
-        return facts if whole and facts.get("final") else self.rebuild()
-
-    def is_whole(self, name: str, facts: Json) -> bool:
-        """A large file is checked by size alone, so that a result costs the same for any log."""
-        size = file_size(self.path(name))
-        if size != dig(facts, name, "size"):
-            return False
-        return size > 16384 or binascii.crc32(read_bytes(self.path(name))) == facts[name].get("crc")
-
-    def rebuild(self) -> Json:
-        fold, ended, written = Fold(self), bool(self.last_outcome), time.time()
-        with suppress(OSError):
-            written = os.stat(self.path("stdout.log")).st_mtime
-        while fold.advance(ended):
-            pass
-        if ended:
-            fold.flush(final=True)
-        events, answer, _ = fold.take(written)
-        facts = {**fold.facts, "final": ended}
-        self.rebuilt = {"events.jsonl": events, "answer.txt": answer}
-        if ended:
-            with suppress(OSError):  # keeping it only saves the next reader the work
-                for name, data in {**self.rebuilt, "summary.json": compact(facts)}.items():
-                    replace_file(self.path(name), data)
+def summarise(run: Run) -> Facts:
+    """Settle a run, and return its facts. Its record, answer and events then agree with them."""
+    ended, stored = settle(run), run.read("summary.json")
+    run.reload()
+    facts, run.rebuilt = Facts(stored), {}
+    if stored and not ended:
         return facts
-
-    def answer(self, offset: int = 0, limit: int | None = None) -> str:
-        """Part of the answer, counted in code points. A page begins where the last one did."""
-        key = (self.address, file_size(self.path("answer.txt"))) if self.last_outcome else None
-        known, position = BOOKMARKS.get(key, (0, 0))
-        if known > offset:
-            known = position = 0
-        with self.open("answer.txt") as file:
-            file.seek(position)
-            text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
-            while known < offset and (skipped := text.read(min(offset - known, MB))):
-                known, position = known + len(skipped), position + len(skipped.encode())
-            if key and offset:
-                BOOKMARKS[key] = known, position
-            return text.read(limit)
-
-    def events(self, position: int = 0) -> Iterator[tuple[Json, int]]:
-        """Yield each event from a byte position on, with the position that follows it."""
-        with self.open("events.jsonl") as file:
-            file.seek(position)
-            while (line := file.readline()).endswith(b"\n"):
-                position += len(line)
-                if (event := parse_object(line)).get("kind") in ("message", "tool_call"):
-                    yield event, position
-
-    def tools(self, room: int | None) -> tuple[list[Json], bool]:
-        """The calls with their input and output, read from the log; and whether that is all."""
-        fold = Fold(self, keep_tools=True)
-        held = fold.transcript
-        while fold.advance(final=bool(self.last_outcome)):
-            held.events.clear()
-            held.answer.clear()
-            if room is not None and len(compact(clip(held.tools, 2000))) > room:
-                return held.tools, False
-        return held.tools, True
-
-    def diagnose(self, facts: Json, exit_code: int | None) -> Json:
-        stderr = self.tail("stderr.log", 16384)
-        error = describe_failure(facts, stderr, self.adapter.noise, exit_code)
-        if error["kind"] == "session" and dig(facts, "events.jsonl", "size"):
-            error["kind"] = "agent"  # it did some work, so that was some other program's session
-        if hint := self.text("model_hint"):
-            error["message"] += f" (The model {self.text('model')} went to {self.agent}; {hint})"
-        return error
-
-    def previous(self) -> Run | None:
-        return Run.at(self.text("follows"))
+    whole = run.is_whole("answer.txt", facts.answer_seal)
+    return (
+        facts
+        if whole and run.is_whole("events.jsonl", facts.events_seal) and facts.final
+        else refold(run)
+    )
 
 
-def pid_folders(pid: int) -> Iterator[str]:
-    root = state_path("cwds")
-    folders = (f"{root}{os.sep}{key}{os.sep}{pid}" for key in list_folder(root))
-    return (folder for folder in folders if os.access(folder, os.F_OK))
+def refold(run: Run) -> Facts:
+    fold, written = Fold(run), time.time()
+    with suppress(OSError):
+        written = os.stat(run.path("stdout.log")).st_mtime
+    for _ in fold.replay():
+        pass
+    events, answer, _ = fold.take(written)
+    fold.facts.final = bool(run.outcome)
+    run.rebuilt = {"events.jsonl": events, "answer.txt": answer}
+    if run.outcome:
+        with suppress(OSError):  # keeping it only saves the next reader the work
+            for name, data in {**run.rebuilt, "summary.json": fold.facts.encode()}.items():
+                replace_file(run.path(name), data)
+    return fold.facts
 
 
-def find_run(pid: int) -> Run:
-    key = (state_path(), pid)
-    if known := Run.load(KNOWN_FOLDERS.get(key, "")):
-        return known
-    folders = list(pid_folders(pid))
-    if runs := [run for run in map(Run.load, folders) if run]:
-        newest = max(runs, key=lambda run: run.text("startTime"))  # the npm tool reuses pids
-        KNOWN_FOLDERS[key] = newest.folder
-        return newest
-    if folders and os.path.exists(os.path.join(folders[0], "meta.json")):
-        raise Error(f"The record of run {pid} is damaged; its logs are still in {folders[0]}.")
-    raise UnknownRun(pid)
+def tool_calls(run: Run, room: int | None) -> tuple[list[Json], bool]:
+    """The calls with their input and output, read from the logs; and whether that is all."""
+    fold = Fold(run, keep_tools=True)
+    for _ in fold.replay():
+        fold.events.clear()
+        fold.reader.answer.clear()
+        if room is not None and len(compact(clip(fold.reader.tools, 2000))) > room:
+            return fold.reader.tools, False
+    return fold.reader.tools, True
 
 
-def run_folders(prefix: str = "") -> Iterator[str]:
-    root = state_path("cwds")
-    for key in list_folder(root):
-        if key.startswith(prefix):
-            yield from (os.path.join(root, key, name) for name in list_folder(f"{root}/{key}"))
+def diagnose(run: Run, facts: Facts, exit_code: int | None) -> Outcome:
+    """Why the last agent failed."""
+    record, stderr = run.record, run.tail(step_file("stderr.log", run.last_turn), 16384)
+    kind, message = describe_failure(facts, stderr, reader_of(record).noise, exit_code)
+    if kind == "session" and facts.answer_seal.get("size"):
+        kind = "agent"  # it had its say, so that was some other program's session
+    if record.model_hint:
+        message += f" (The model {record.model} went to {record.agent}; {record.model_hint})"
+    return failure(kind, message, exit_code)
 
 
-def oldest_first(runs: Iterable[Run | None]) -> list[Run]:
-    return sorted(filter(None, runs), key=lambda run: (run.text("startTime"), run.pid))
+def usable_session(run: Run) -> str:
+    """Its session, unless it failed to open one. Claude names even a session that it lacks."""
+    facts = summarise(run)
+    return (
+        ""
+        if run.outcome and run.outcome.kind == "session"
+        else facts.session_id or run.record.resumes
+    )
 
 
-def tickets() -> Iterator[tuple[str, Run | None]]:
-    for name in sorted(list_folder(state_path("active"))):
-        if re.fullmatch(r"\d{12}-\d+", name):
-            path = state_path("active", name)
-            yield path, Run.at(read_bytes(path).decode(errors="replace"))
-
-
-def ticket_holders() -> list[Run]:
-    return [run for _, run in tickets() if run]
+def session_owner(session_id: str) -> Run | None:
+    """The newest run that really had the session, rather than one that only asked for it."""
+    had = (run for run in session_runs(session_id) if summarise(run).session_id)
+    return next(filter(usable_session, had), None)
 
 
 def active_runs() -> list[Run]:
@@ -2841,20 +3067,11 @@ def active_runs() -> list[Run]:
     active = []
     for ticket, run in tickets():
         with suppress(UnknownRun):
-            if run and not run.outcome():
+            if run and not settle(run):
                 active.append(run)
                 continue
         remove_file(ticket)
     return active
-
-
-def issue_ticket(run: Run) -> str:
-    """With the store locked: put a run at the end of the line."""
-    folder = make_folder(state_path("active"))
-    numbers = [int(name[:12]) for name in list_folder(folder) if re.match(r"\d{12}-", name)]
-    ticket = os.path.join(folder, f"{max(numbers, default=0) + 1:012}-{run.pid}")
-    append_file(ticket, run.address.encode())
-    return ticket
 
 
 def stop_leftovers_of(runs: Iterable[Run]) -> bool:
@@ -2862,30 +3079,9 @@ def stop_leftovers_of(runs: Iterable[Run]) -> bool:
     return stop_leftovers({run.id for run in runs}, going)
 
 
-def session_path(session_id: str) -> str:
-    return state_path("sessions", file_key(f"id-{session_id}"))
-
-
-def note_session(session_id: str, run: Run) -> None:
-    make_folder(state_path("sessions"))
-    append_file(session_path(session_id), f"\n{run.address}".encode())
-
-
-def session_runs(session_id: str) -> Iterator[Run]:
-    """The stored runs that used a session, newest first."""
-    addresses = read_bytes(session_path(session_id)).decode(errors="replace").split()
-    return filter(None, map(Run.at, reversed(addresses)))
-
-
-def session_owner(session_id: str) -> Run | None:
-    """The newest run that really had the session, rather than one that only asked for it."""
-    had = (run for run in session_runs(session_id) if run.refresh().get("session_id"))
-    return next(filter(Run.usable_session, had), None)
-
-
 def remove_run(run: Run) -> bool:
     """Delete an ended run. Renaming comes first, so that no reader finds half of it."""
-    session_id = pick(run.read("summary.json"), str, "session_id") or run.text("resumes")
+    session_id = Facts(run.read("summary.json")).session_id or run.record.resumes
     trash = f"{run.folder}.removed-{new_id()}"
     with store_lock():
         if not (current := Run.load(run.folder)) or current.id != run.id:
@@ -2915,7 +3111,7 @@ def remove_debris() -> None:
                 os.rmdir(state_path("cwds", key))
 
 
-# === 8. Git ======================================================================================
+# === 9. Git ======================================================================================
 # Git tells us which files differ, and compares and merges them. What we keep of a file is its very
 # bytes, in a repository of our own, the vault. So nothing is added to the user's repository, no
 # `git gc` there can take our copy away, and no filter or line-ending setting can alter it.
@@ -3288,7 +3484,7 @@ def small_first(patch: bytes) -> bytes:
     return b"".join(files)
 
 
-# === 9. Merging ==================================================================================
+# === 10. Merging =================================================================================
 # Three-way merges of versions, and the question whether an edit is still in a file.
 
 
@@ -3510,7 +3706,7 @@ class Merge:
         self.landings = [one for one in self.landings if paths.isdisjoint(one.writes)]
 
 
-# === 10. Writing the user's files ================================================================
+# === 11. Writing the user's files ================================================================
 # The only code that changes a file of the user's. Git would stop half-way, and flushes nothing.
 
 
@@ -3615,7 +3811,7 @@ def move_file(source: str, target: str) -> None:
     rename(source, target)
 
 
-# === 11. Worktrees ===============================================================================
+# === 12. Worktrees ===============================================================================
 # A worktree is a private checkout that a chain of runs shares. Three things happen to it.
 #
 # Measuring finds the run's work. It compares three versions of each file that may have changed: as
@@ -3714,8 +3910,7 @@ class Worktree:
 
     @classmethod
     def of(cls, run: Run) -> Worktree | None:
-        record = pick(run.record, dict, "worktree")
-        return cls(record) if record else None
+        return cls(run.record.worktree) if run.record.worktree else None
 
     @property
     def exists(self) -> bool:
@@ -3727,7 +3922,8 @@ class Worktree:
         return self.exists or os.path.exists(self.vault.path("work.json"))
 
     def stored(self, name: str) -> Json:
-        if not (found := parse_object(read_bytes(path := self.vault.path(name)))):
+        data = read_bytes(path := self.vault.path(name))
+        if not (found := parse_object(data)) and data != b"{}":
             remedy = f"copy the work from {self.path}" if self.exists else "run the task again"
             raise Error(f"{path} is missing or damaged; {remedy}.")
         return found
@@ -3754,7 +3950,7 @@ class Worktree:
         """A run that is going or waiting here: one of the chain, or one nested in those."""
         here = os.path.realpath(self.path)
         inside = (run for run in ticket_holders() if is_within(os.path.realpath(run.cwd), here))
-        return next((run for run in inside if not run.outcome()), None)
+        return next((run for run in inside if not settle(run)), None)
 
     def users_files(self) -> Checkout:
         if not os.path.isdir(self.root):
@@ -4106,40 +4302,63 @@ def commit_files(worktree: Worktree, parent: str, files: Files, message: str) ->
 # --- Making, discarding and restoring ---
 
 
-@contextmanager
-def new_worktree(folder: str, base: str) -> Iterator[Worktree]:
-    """Make one for the run that the caller starts. It is deleted again if no run came of it."""
+def plan_worktree(folder: str, base: str) -> Worktree:
+    """Check that a folder can have a worktree, and name one. Nothing is made yet."""
     git = Git(folder)
     if not (root := git.root()):
         raise Error(f"{folder} is not in a git repository; run `git init` or omit worktree.")
-    if [int(n) for n in re.findall(r"\d+", git("version"))[:2]] < OLDEST_GIT:
+    if version_numbers(git("version"))[:2] < OLDEST_GIT:
         raise Error(f"Worktrees need git 2.34 or later, and this is {git('version')}; upgrade it.")
     if not os.path.samefile(folder, root) and git.attempt("check-ignore", "-q", "./")[0] == 0:
         raise Error(f"Git ignores {folder}, so no change could be applied; omit worktree.")
-    repository = git("rev-parse", "--path-format=absolute", "--git-common-dir")
-    worktree = Worktree({"id": new_id(), "root": root, "repository": repository})
-    worktree.state = state = WorktreeState()
-    state.head, state.branch = git.commit(base or "HEAD"), git.answer("symbolic-ref", "HEAD")
-    if base and not state.head:
+    if base and not git.commit(base):
         raise Error(f"{quote(base)} is not a commit in {root}; give a branch, a tag or a hash.")
-    with ExitStack() as stack:
-        with store_lock():  # so that cleanup finds it whole and locked, or not at all
-            worktree.vault.create()
-            append_file(worktree.vault.path("unused"), compact(worktree.record))
-            stack.enter_context(locked(worktree.vault.path("lock")))
+    repository = git("rev-parse", "--path-format=absolute", "--git-common-dir")
+    start = present(base=base and git.commit(base))
+    return Worktree({"id": new_id(), "root": root, "repository": repository, **start})
+
+
+@contextmanager
+def checked_out(worktree: Worktree) -> Iterator[None]:
+    """Make or restore the checkout, and hold it. A new one goes again if no run comes of it."""
+    with locked(os.path.join(make_folder(worktree.vault.folder), "lock")):
+        new = not worktree.has_work
         try:
+            if new:
+                create_checkout(worktree)
             with holding(worktree):
-                attach(worktree, state.head)
-            fill(worktree)
-            if not base:
-                with holding(worktree):
-                    copy_uncommitted(worktree)
-            finish_checkout(worktree)
-            yield worktree
+                if not worktree.exists:
+                    restore_checkout(worktree)
+                yield
         except (Error, OSError):
-            if not worktree.runs():
+            if new and not worktree.runs():
                 delete_worktree(worktree)
             raise
+
+
+def create_checkout(worktree: Worktree) -> None:
+    git, base = Git(worktree.root), pick(worktree.record, str, "base")
+    if os.path.exists(worktree.home):  # from an attempt that was cut short
+        remove_checkout(worktree)
+    worktree.vault.create()
+    if not worktree.runs():
+        append_file(worktree.vault.path("unused"), compact(worktree.record))
+    worktree.state = state = WorktreeState()
+    state.head, state.branch = base or git.commit(), git.answer("symbolic-ref", "HEAD")
+    with holding(worktree):
+        attach(worktree, state.head)
+    fill(worktree)  # the slow part, which other worktrees need not wait for
+    if not base:
+        with holding(worktree):
+            copy_uncommitted(worktree)
+    finish_checkout(worktree)
+
+
+def empty_submodules(worktree: Worktree) -> list[str]:
+    if not os.path.exists(os.path.join(worktree.path, ".gitmodules")):
+        return []
+    checkout = worktree.agents_files()
+    return [path for path in checkout.submodules if not list_folder(checkout.full(path))][:20]
 
 
 def attach(worktree: Worktree, commit: str) -> None:
@@ -4318,7 +4537,7 @@ def migrate_worktree(worktree: Worktree) -> None:
         applied.reset_at = last_reset(state)
         state.applies = [applied.dump()]
         for run in filter(None, map(Run.load, run_folders())):
-            if dig(run.record, "worktree", "id") == worktree.id:
+            if run.record.worktree.get("id") == worktree.id:
                 worktree.note_run(run)
         recover_format_1_apply(worktree)
         worktree.vault.flush()
@@ -4340,380 +4559,6 @@ def recover_format_1_apply(worktree: Worktree) -> None:
             ):
                 move_file(users.full(old), users.full(path))
         shutil.move(scratch, worktree.vault.path("cut-short"))
-
-
-# === 12. Supervisor ==============================================================================
-# A fresh interpreter for each run, since forking a threaded server is not safe.
-
-LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
-LONGEST_QUEUE = 200
-STOP_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 15: "SIGTERM"}
-BOOTSTRAP = (
-    "import marshal, sys; tag, entry, *rest = sys.argv[1:]; "
-    "tag == sys.implementation.cache_tag or sys.exit('Python was upgraded; restart the server.'); "
-    "sys.stdin.buffer.seek(0); code, job = marshal.loads(sys.stdin.buffer.read()); "
-    "exec(code, {'__name__': entry, 'ARGUMENTS': (job, *rest)})"
-)
-
-
-def interpreter(entry: str, *arguments: str) -> list[str]:
-    """The command that calls a function of ours, with this module and a job on its stdin."""
-    python = os.path.realpath(sys.executable)  # a throwaway virtual environment may not last
-    flags = ["-I", "-S", f"-Xutf8={sys.flags.utf8_mode}"]  # no module of the user's is imported
-    return [python, *flags, "-c", BOOTSTRAP, sys.implementation.cache_tag, entry, *arguments]
-
-
-def start_supervisor(job: Json) -> Run:
-    """Hand a job to a new supervisor, and return the run once it is in the store."""
-    import subprocess
-    import tempfile
-
-    root = make_folder(state_path())
-    env = {**os.environ, "AI_CLI_STATE_DIR": root, MARKER_VARIABLE: job["record"]["marker"]}
-    # A file with no name, rather than a pipe, so that the guard can read the code again.
-    with tempfile.TemporaryFile(dir=root) as parcel:
-        parcel.write(marshal.dumps((MODULE_CODE, job)))
-        parcel.flush()
-        streams = {"stdin": parcel, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        process = start_detached(interpreter("supervise"), cwd=root, env=env, **streams)
-    assert process.stdout
-    with process.stdout:
-        said = process.stdout.readline()
-        reply = parse_object(said)
-        if not reply:
-            said += process.stdout.read()
-    reap_detached(process)
-    if "folder" in reply:
-        KNOWN_FOLDERS[root, reply["record"]["pid"]] = reply["folder"]
-        return Run(reply["folder"], reply["record"])
-    words = one_line(said.decode(errors="replace")[-500:], 500) or "it was killed"
-    raise Error(reply.get("error") or f"The run's supervisor did not start: {words}")
-
-
-def supervise(job: Json) -> None:
-    """The supervisor's main function. It answers the launcher with one line."""
-    supervisor = None
-    try:
-        supervisor = Supervisor(job)
-        reply = {"folder": supervisor.run.folder, "record": supervisor.run.record}
-    except (Error, OSError) as error:
-        reply = {"error": explain(error)}
-    with suppress(OSError):  # the launcher may have died, which must not cost the run
-        os.write(1, compact(reply) + b"\n")
-    if supervisor:
-        os.dup2(2, 1)
-        supervisor.run_to_end()
-
-
-def rescue(job: Json, folder: str) -> None:
-    """The guard's main function, reached only if the supervisor dies. It still holds the lock."""
-    run = Run.load(folder)
-    if run and run.marker.text == job["record"]["marker"] and not run.recorded_outcome():
-        run.bury(inside=True)
-        record_changes(run)
-
-
-def refuse_clash(record: Json, active: list[Run]) -> None:
-    """With the store locked: turn away a run that cannot go beside those that are going."""
-    if sum(run.has("queued") for run in active) >= LONGEST_QUEUE:
-        raise Error(f"The queue is full, at {LONGEST_QUEUE} runs; wait for some, or kill some.")
-    remedy = "wait for that run or kill it, then try again."
-    if record.get("in_place"):
-        for other in filter(Run.alive, session_runs(record["resumes"])):
-            raise Error(f"The session {record['resumes']} is busy in run {other.pid}; {remedy}")
-    if record.get("worktree") and record["access"] != "read-only":
-        for other in active:
-            shared = dig(other.record, "worktree", "id") == record["worktree"]["id"]
-            if shared and other.marker.access != "read-only":
-                raise Error(f"Run {other.pid} is writing in that worktree; {remedy}")
-
-
-def lane(run: Run) -> tuple[int, str]:
-    return len(run.marker.ids), run.agent
-
-
-def blocker(run: Run, active: list[Run]) -> Run | None:
-    """The run that must start or end before a queued one may start."""
-    peers = [other for other in active if lane(other)[0] == lane(run)[0]]
-    working = [other for other in peers if not other.has("queued")]
-
-    def at_agent_limit(candidate: Run) -> bool:
-        limit = pick(candidate.record, int, "agent_max_parallel")
-        return 0 < limit <= sum(other.agent == candidate.agent for other in working)
-
-    earlier = list(itertools.takewhile(lambda other: other.id != run.id, peers))
-    for other in reversed(earlier):
-        if other not in working and (other.agent == run.agent or not at_agent_limit(other)):
-            return other
-    full = len(working) >= run.record["max_parallel"] or at_agent_limit(run)
-    return working[0] if full else None
-
-
-def wake_queue() -> None:
-    """Ring the first queued run of each lane. Each rings the next when it starts or ends."""
-    heads = {lane(run): run for run in reversed(ticket_holders()) if run.has("queued")}
-    for run in heads.values():
-        ring(run.path("bell"))
-
-
-class Supervisor:
-    """Owns one run, from its place in the queue to its outcome."""
-
-    def __init__(self, job: Json) -> None:
-        self.job = job
-        self.started = False
-        self.clock = 0.0  # seconds that the agent has had
-        self.saved_session = job["record"]["resumes"] if job["record"].get("in_place") else ""
-        self.saving = True
-        c_library()  # loading it is slow, so not while the store is locked
-        with store_lock():
-            active = active_runs()
-            refuse_clash(job["record"], active)
-            pid = detach(taken=lambda pid: any(pid_folders(pid)))
-            self.run = Run(state_path("cwds", job["record"]["cwdKey"], str(pid)), job["record"])
-            self.run.record.update(pid=pid, startTime=timestamp(time.time()))
-            self.run.record.update(
-                present(bound=len(self.run.marker.ids) == 1 and dies_with_client())
-            )
-            self.fold = Fold(self.run)
-            try:
-                self.publish()
-                self.arm()
-                self.take_turn([*active, self.run])
-            except (Error, OSError):
-                remove_folder(self.run.folder)
-                raise
-
-    def publish(self) -> None:
-        """Lock the run and fill its folder. Readers see it from the last two files on."""
-        run = self.run
-        self.lock = open_private(
-            os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT
-        )
-        lock_file(self.lock, shared=False, block=True)
-        logs = {"stdoutPath": run.path("stdout.log"), "stderrPath": run.path("stderr.log")}
-        meta = {**run.record, **logs, "prompt": self.job.pop("prompt"), "status": "running"}
-        for name in ("queued", "stdout.log", "stderr.log", "unread"):
-            append_file(run.path(name))
-        append_file(run.path("stdin.txt"), self.job.pop("stdin"))
-        append_file(run.path("summary.json"), compact({"final": False}))
-        append_file(run.path("exit-status.tmp"), b" " * OUTCOME_BYTES)
-        if worktree := Worktree.of(run):
-            worktree.note_run(run)
-        replace_file(run.path("meta.json"), compact(meta))
-        replace_file(run.path("run.json"), compact(run.record))
-
-    def arm(self) -> None:
-        with open(self.run.path("stderr.log"), "ab") as errors:
-            os.dup2(errors.fileno(), 2)
-        self.bell = Bell(self.run.path("bell"))
-        self.tree = Tree(self.run.id, self.lock, interpreter("rescue", self.run.folder))
-        self.ticket = issue_ticket(self.run)
-        if self.saved_session:
-            note_session(self.saved_session, self.run)
-
-    def take_turn(self, active: list[Run]) -> None:
-        """With the store locked: start the agent, unless another run is in the way."""
-        self.ahead = blocker(self.run, active)
-        if self.ahead:
-            return
-        run, argv = self.run, self.job["argv"]
-        try:
-            with run.open("stdin.txt") as stdin, open(run.path("stdout.log"), "ab") as stdout:
-                pid = self.tree.start(
-                    argv, self.job["env"], run.cwd, [stdin.fileno(), stdout.fileno(), 2]
-                )
-        except OSError as error:
-            raise Error(
-                f"{argv[0]} could not be started in {run.cwd}: {error.strerror}; "
-                "check that both exist, and that the program runs by hand."
-            ) from None
-        self.started = True
-        self.fold.facts["began"] = time.time()
-        remove_file(run.path("queued"))
-        with suppress(OSError):
-            append_file(run.path("child-pid"), b"%d\n" % pid)
-
-    def run_to_end(self) -> None:
-        try:
-            ending = self.wait_in_queue() or self.watch()
-        except Error as error:
-            ending = failure("agent", str(error), 1)
-        if not isinstance(ending, int):
-            self.fold.skip_backlog()
-        while self.catch_up(final=True):
-            if isinstance(ending, int) and (stopped := self.stop_request()) and self.is_behind():
-                self.stop_everything()
-                self.fold.skip_backlog()
-                ending = stopped
-        self.fold.flush(final=True)
-        self.fold.facts["final"] = True
-        self.save()
-        outcome = self.judge(ending) if isinstance(ending, int) else ending
-        record_changes(self.run)
-        duration = {"duration_sec": round(self.clock, 2)} if self.started else {}
-        self.run.record_outcome({**outcome, **duration})
-        remove_file(self.ticket)
-        unlock_file(self.lock)
-        os.close(self.lock)
-        self.tree.release()
-        wake_queue()
-
-    def is_behind(self) -> bool:
-        return any(
-            file_size(log.path) - log.position > MB for log in (self.fold.stdout, self.fold.stderr)
-        )
-
-    def stop_request(self) -> Json | None:
-        if self.run.has("stop"):
-            return failure("killed", "The run was killed on request.", 143)
-        if number := self.bell.signal:
-            return failure(
-                "killed", f"The run was stopped by {STOP_SIGNALS[number]}.", 128 + number
-            )
-        return None
-
-    def wait_in_queue(self) -> Json | None:
-        """Return when the agent has started, or with the outcome if the run is killed first."""
-        while not self.started:
-            rung = self.bell.wait(1)  # a run that dies rings no one
-            if stopped := self.stop_request():
-                return stopped
-            if rung or not (self.ahead and self.ahead.has("queued") and self.ahead.alive()):
-                with store_lock():
-                    self.take_turn(active_runs())
-                if self.started:
-                    wake_queue()
-        return None
-
-    def watch(self) -> int | Json:
-        """Follow the agent. Return its exit code or, if it had to be stopped, the outcome."""
-        last_tick, last_output, last_busy = time.monotonic(), 0.0, 0.0
-        while True:
-            now = time.monotonic()
-            self.clock += min(now - last_tick, 2)  # a longer gap means that we were suspended
-            last_tick = now
-            code, stopped = self.tree.exit_code(), self.stop_request()
-            if code == 0 or (code and not stopped):  # a clean exit beats a late kill
-                return code
-            if output := self.catch_up(final=False):
-                last_output = self.clock
-            elif self.clock - last_output > 1:
-                self.fold.flush(final=False)
-                if self.fold.transcript.events:
-                    self.save()
-            if output or not self.has_finished():
-                last_busy = self.clock
-            quiet = self.clock - last_output
-            stopped, limit = (
-                stopped or self.session_failure() or self.flood(),
-                self.over_limit(quiet),
-            )
-            lingering = limit or self.clock - last_busy > LINGER_SECONDS
-            if lingering and self.has_finished() and not stopped:
-                self.tree.stop_sparing_nested(bool(self.run.nested_runs()))
-                return 0
-            if stopped := stopped or limit:
-                self.stop_everything()
-                return stopped
-            if not output:
-                time_left = self.run.record.get("max_seconds", FOREVER) - self.clock
-                self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
-
-    def stop_everything(self) -> None:
-        """Nested runs go first, so that each can record that it was killed."""
-        nested, deadline = self.run.stop_nested(), time.monotonic() + GRACE_SECONDS + 1
-        while any(map(Run.alive, nested)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        self.tree.stop()
-
-    def has_finished(self) -> bool:
-        facts = self.fold.facts
-        pending = facts.get("background_tasks") or facts.get("wake_at", 0) > time.time()
-        return "ended" in facts and not pending
-
-    def session_failure(self) -> Json | None:
-        message = f"The agent has no session {self.run.text('resumes')}; check the id."
-        return failure("session", message, 1) if self.fold.facts.get("wrong_session") else None
-
-    def over_limit(self, quiet: float) -> Json | None:
-        for name, spent in (("max_seconds", self.clock), ("idle_seconds", quiet)):
-            if spent > (limit := self.run.record.get(name, FOREVER)):
-                message = f"The run was stopped at its {name} of {limit:g}."
-                if reason := self.fold.facts.get("retrying"):
-                    message += f" The agent was retrying: {reason}"
-                return failure("timeout", message, 143)
-        return None
-
-    def flood(self) -> Json | None:
-        if file_size(self.fold.stdout.path) + file_size(self.fold.stderr.path) <= LONGEST_LOGS:
-            return None
-        return failure(
-            "agent", f"The run was stopped when its logs passed {LONGEST_LOGS // MB} MB.", 143
-        )
-
-    def catch_up(self, final: bool) -> bool:
-        if output := self.fold.advance(final):
-            self.save()
-        return output
-
-    def save(self) -> None:
-        run, facts = self.run, self.fold.facts
-        events, answer, restarted = self.fold.take(time.time())
-        if not self.saving:
-            return
-        try:
-            if facts.get("session_id", self.saved_session) != self.saved_session:
-                self.saved_session = facts["session_id"]
-                note_session(self.saved_session, run)
-            if events:
-                append_file(run.path("events.jsonl"), events)
-            if answer or restarted:
-                (replace_file if restarted else append_file)(run.path("answer.txt"), answer)
-            replace_file(run.path("summary.json"), compact(facts))
-        except OSError:  # the disk is full: with no summary, readers will go to the logs
-            self.saving = False
-            remove_file(run.path("summary.json"))
-
-    def judge(self, code: int) -> Json:
-        facts = self.fold.facts
-        if wrong := self.session_failure():
-            return wrong
-        if (
-            code == 0
-            and not facts.get("skipped")
-            and (facts.get("ended") or not self.run.adapter.has_end_marker)
-        ):
-            return {"status": "completed", "exitCode": 0}
-        if -code in STOP_SIGNALS:
-            self.stop_everything()
-            return failure("killed", f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
-        if code < 0:
-            self.tree.stop_sparing_nested(bool(self.run.nested_runs()))
-            return failure("agent", f"The agent died of signal {-code}.", 1)
-        error = self.run.diagnose(facts, code)
-        error["message"] = self.version_problem() or error["message"]
-        disk = "" if self.saving else " The disk may be full: the store could not be written."
-        return failure(error["kind"], error["message"] + disk, code)
-
-    def version_problem(self) -> str:
-        """If the CLI rejected one of our flags because it is old, what to tell the user."""
-        agent = AGENTS.get(self.run.agent)
-        if (
-            agent
-            and not self.fold.stdout.size
-            and re.search(agent.rejection, self.run.tail("stderr.log", 16384))
-        ):
-            with suppress(Error, OSError):
-                launch = Launch(self.job["program"], self.job["env"], self.run.cwd)
-                return agent.too_old(launch.ask("--version")[1].decode(errors="replace"))
-        return ""
-
-
-ENTRIES: Json = {"supervise": supervise, "rescue": rescue}
-if __name__ in ENTRIES:  # BOOTSTRAP started us, and has no use for the sections below
-    ENTRIES[__name__](*globals()["ARGUMENTS"])
-    os._exit(0)
 
 
 # === 13. Planning a run ==========================================================================
@@ -4765,13 +4610,13 @@ def digest(last: Run) -> str:
     turns = [retell(run, DIGEST_CHARS // len(kept)) for run in kept]
     if kept is not chain:
         turns.insert(1, f"({len(chain) - len(kept)} turns are left out here.)")
-    if chain[0].text("follows"):
+    if chain[0].record.follows:
         turns.insert(0, "(Earlier turns have been deleted.)")
     return "\n\n".join(turns)
 
 
 def retell(run: Run, room: int) -> str:
-    run.refresh()
+    summarise(run)
     calls = (event for event, _ in run.events() if event.get("phase") == "completed")
     steps: dict[str, None] = {}
     for call in calls:
@@ -4785,10 +4630,10 @@ def retell(run: Run, room: int) -> str:
         "prompt": abridge(run.prompt(), room * 2 // 5),
         "files_and_commands": shorten("\n".join([*changed, *steps]), room // 6),
         "answer": abridge(run.answer(0, MB), room // 3),
-        "error": shorten(pick(run.outcome(), str, "error", "message"), room // 20),
+        "error": shorten(run.outcome.message if run.outcome else "", room // 20),
     }
     body = "".join(f"<{tag}>\n{text}\n</{tag}>\n" for tag, text in parts.items() if text)
-    return f'<turn agent="{run.agent}" status="{run.status()}">\n{body}</turn>'
+    return f'<turn agent="{run.record.agent}" status="{run.status}">\n{body}</turn>'
 
 
 def abridge(text: str, limit: int) -> str:
@@ -4802,8 +4647,8 @@ def diff_for_review(run: Run) -> str:
             return "(There is none, because its worktree was deleted.)"
         pending = find_pending(worktree, measure(worktree), whole=True)
         patch = worktree.vault.compare(pending.before, pending.after, "-p")
-    elif find_program("git", program_folders()) and (root := Git(run.text("workFolder")).root()):
-        patch = patch_since(root, chain_of(run)[0].text("startTime"))
+    elif find_program("git", program_folders()) and (root := Git(run.record.work_folder).root()):
+        patch = patch_since(root, chain_of(run)[0].record.start_time)
     else:
         return "(There is none, because the folder is not in a git repository.)"
     note = (
@@ -4852,21 +4697,39 @@ def enclosing_run() -> Marker:
     return innermost
 
 
+class Job(Record):
+    """What a launcher hands to a supervisor. It may hold secrets, and is never stored."""
+
+    record: Json = {}
+    prompt = ""
+    config_path = ""
+    config: Json = {}
+    session_id = ""  # one that was asked for by name
+
+
+def check_access(backend: Backend, access: str) -> None:
+    if access not in backend.agent.levels:
+        able = ", ".join(name for name, agent in AGENTS.items() if access in agent.levels)
+        raise Error(f"{backend.name} cannot be held to {access} access; use {able}.")
+
+
 class Plan:
-    """Settles one thing after another about a new run. Only `start` changes anything."""
+    """Checks a caller's arguments, and settles one thing after another. It changes nothing."""
 
     def __init__(self, arguments: Json, remote: bool) -> None:
         self.given = arguments
         self.remote = remote  # an MCP client, whose folder and streams are not ours
-        self.record: Json = {"format": STORE_FORMAT}
+        self.config, self.record = Config(), RunRecord()
         self.source = self.find_source()
         self.reviewing = "review" in arguments
         # A bare session brings its agent, access and worktree; the rest comes only with a pid.
-        self.carried = self.source.record if self.source and "session_id" not in arguments else {}
+        by_pid = self.source and "session_id" not in arguments
+        self.carried = self.source.record if self.source and by_pid else RunRecord()
         self.folder = self.find_folder()
         self.prompt = self.read_prompt()
-        self.backend = self.choose_model(Config())
         self.choose_access()
+        self.record.adopt(self.choose_model())
+        self.choose_worktree()
 
     def find_source(self) -> Run | None:
         """The stored run that this one continues or reviews."""
@@ -4879,12 +4742,12 @@ class Plan:
                 raise UsageError(f"{quote(session_id)} is not a session id; copy it from a result.")
             return session_owner(session_id)
         source = find_run(self.given[links[0]]) if links else None
-        if source and not source.outcome():
+        if source and not settle(source):
             raise Error(f"Run {source.pid} is still running; wait for it, or kill it, first.")
         return source
 
     def find_folder(self) -> str:
-        folder = self.given.get("workFolder") or pick(self.carried, str, "workFolder")
+        folder = self.given.get("workFolder") or self.carried.work_folder
         if not folder:
             raise UsageError("workFolder is missing; give the folder in which the agent works.")
         if self.remote and not os.path.isabs(os.path.expanduser(folder)):
@@ -4924,28 +4787,6 @@ class Plan:
             raise Error(f"The prompt is over the limit of {LONGEST_PROMPT // MB} MB; shorten it.")
         return str(prompt)
 
-    def choose_model(self, config: Config) -> Backend:
-        source, effort = self.source, self.given.get("reasoning_effort", "")
-        requested = self.given.get("model", "")
-        if source and not requested:  # as it was resolved then, whatever the alias means today
-            requested, agent = source.text("model"), source.agent
-            model = source.text("resolved_model") or config.resolve(requested)[0]
-            default_effort = pick(self.carried, str, "effort")
-        else:
-            model, default_effort = config.resolve(requested)
-            agent = config.route(model)
-            carried = pick(self.carried, str, "effort")
-            if source and source.agent == agent and carried in source.adapter.efforts(model):
-                default_effort = default_effort or carried
-        backend = config.backend(agent)
-        known = [*config.aliases, *config.custom_agents, *catalogue(), *AGENTS]
-        if agent == Claude.name and model and model not in known:  # it may be valid all the same
-            self.record.update(present(model_hint=suggestion(model, known, "")))
-        self.record.update(toolType=agent, output=backend.format)
-        effort = config.check_effort(model or agent, effort or default_effort)
-        self.record.update(present(model=requested, resolved_model=model, effort=effort))
-        return backend
-
     def choose_access(self) -> None:
         """Also the marker, which passes the access and the nesting limit on."""
         access = self.given.get("access") or (self.source.marker.access if self.source else "full")
@@ -4955,9 +4796,6 @@ class Plan:
             access = "read-only"
         parent = enclosing_run()
         access = min(access, parent.access, key=ACCESS_LEVELS.index)
-        if access != "full" and not self.backend.adapter.enforces_access:
-            able = ", ".join(name for name, agent in AGENTS.items() if agent.enforces_access)
-            raise Error(f"{self.backend.name} cannot be held to {access} access; use {able}.")
         deepest = whole_number_setting("AI_CLI_MAX_DEPTH", parent.max_depth or 3)
         deepest = min(deepest, parent.max_depth or deepest)
         if len(parent.ids) >= deepest:
@@ -4965,30 +4803,51 @@ class Plan:
                 f"Runs may nest only {deepest} deep (AI_CLI_MAX_DEPTH), and this one would be "
                 f"number {len(parent.ids) + 1}; do the work without another agent."
             )
-        marker = f"{access}:{deepest}:{'.'.join([*parent.ids, new_id()])}"
-        self.record.update(access=access, marker=marker)
+        self.record.access = access
+        self.record.marker = f"{access}:{deepest}:{'.'.join([*parent.ids, new_id()])}"
 
-    def start(self) -> Run:
-        if is_root() and is_foreign(os.path.realpath(state_path())):
-            raise Error(
-                f"The store {state_path()} is another user's, whom root's files would lock out; "
-                "run as that user, or set AI_CLI_STATE_DIR."
+    def choose_model(self) -> Choice:
+        config, requested = self.config, self.given.get("model", "")
+        if self.source and not requested:  # as it was resolved then, whatever the alias means today
+            choice = Choice(self.source.record.dump())
+            choice.resolved_model = (
+                choice.resolved_model or config.choose(choice.model).resolved_model
             )
-        launch, base = self.backend.launch(self.folder), self.given.get("base", "")
+            choice.effort = self.carried.effort
+        else:
+            choice = config.choose(requested)
+            agent = config.backend(choice.agent).agent
+            if self.carried.agent == choice.agent and self.carried.effort in agent.efforts(
+                choice.resolved_model
+            ):
+                choice.effort = choice.effort or self.carried.effort
+        if effort := self.given.get("reasoning_effort"):
+            choice.effort = config.check_effort(choice.resolved_model or choice.agent, effort)
+        self.record.agent_max_parallel = self.check_agent(choice).max_parallel
+        return choice
+
+    def check_agent(self, choice: Choice) -> Backend:
+        backend = self.config.backend(choice.agent)
+        check_access(backend, self.record.access)
+        backend.program()
+        return backend
+
+    def choose_worktree(self) -> None:
+        base, worktree = self.given.get("base", ""), None
         wanted = base or self.given.get("worktree")
         # Forks of one session may each ask for a worktree of their own, and work side by side.
-        if self.source and (old := Worktree.of(self.source)) and (self.carried or not wanted):
-            with holding(old):  # so that it is not applied or discarded meanwhile
-                if old.has_work and self.stays_in(old):
-                    if not old.exists:
-                        restore_checkout(old)
-                    return start_supervisor(self.job(launch, old))
-            # Nothing is left of it. Work that was kept from the user's files stays so.
-            wanted = wanted or bool(self.carried and not self.reviewing)
-        if not wanted:
-            return start_supervisor(self.job(launch))
-        with new_worktree(self.folder, base) as worktree:
-            return start_supervisor(self.job(launch, worktree))
+        if self.source and (old := Worktree.of(self.source)) and (self.carried.agent or not wanted):
+            if old.has_work and self.stays_in(old):
+                worktree = old
+            # If nothing is left of it, work that was kept from the user's files stays so.
+            wanted = wanted or bool(self.carried.agent and not self.reviewing)
+        if wanted and not worktree:
+            worktree = plan_worktree(self.folder, base)
+        self.record.cwd = self.folder
+        if worktree:
+            below = Git(self.folder)("rev-parse", "--show-prefix")
+            self.record.cwd = os.path.normpath(os.path.join(worktree.path, below))
+            self.record.worktree = worktree.record
 
     def stays_in(self, worktree: Worktree) -> bool:
         """Only a bare session may move to another repository. A follow-up or review may not."""
@@ -4998,97 +4857,574 @@ class Plan:
         if is_within(inside, home):
             self.folder = os.path.normpath(worktree.root + inside.removeprefix(home))
         stays = Git(self.folder).root() == worktree.root
-        if self.carried and not stays:
+        if self.carried.agent and not stays:
             raise Error(
                 f"That run works in a worktree of {worktree.root}, which {self.folder} is not in; "
                 "omit the folder, or start a new run."
             )
         return stays
 
-    def enter(self, worktree: Worktree, launch: Launch) -> None:
-        below = Git(self.folder)("rev-parse", "--show-prefix")
-        launch.cwd = make_folder(os.path.normpath(os.path.join(worktree.path, below)))
-        launch.env = git_environment(launch.env) | {"PWD": launch.cwd}
-        listed = os.path.exists(os.path.join(worktree.path, ".gitmodules"))
-        submodules = worktree.agents_files().submodules if listed else {}
-        empty = [path for path in submodules if not list_folder(os.path.join(worktree.path, path))]
-        self.record.update(worktree=worktree.record, **present(empty_submodules=empty[:20]))
+    def job(self) -> Job:
+        record, job, source = self.record, Job(), self.source
+        record.format, record.work_folder = STORE_FORMAT, self.folder
+        record.key = file_key(os.path.realpath(self.folder))
+        record.max_seconds = self.given.get("max_seconds", 0.0)
+        record.idle_seconds = self.given.get("idle_seconds", 0.0)
+        record.max_parallel = whole_number_setting("AI_CLI_MAX_PARALLEL", 16)
+        if source and self.reviewing:
+            record.reviews, record.review_of = source.address, source.pid
+        elif source:
+            record.follows = source.address
+        record.title = one_line(self.prompt, 60) or f"Review run {record.review_of}"
+        job.record, job.prompt = record.dump(), self.prompt
+        job.config_path, job.config = self.config.path, self.config.data
+        job.session_id = self.given.get("session_id", "")
+        return job
 
-    def job(self, launch: Launch, worktree: Worktree | None = None) -> Json:
+
+class Stride:
+    """A step that is ready to start."""
+
+    def __init__(self, step: Step, launch: Launch, argv: list[str]) -> None:
+        self.step, self.launch, self.argv = step, launch, safe_command(argv)
+
+
+class Planner:
+    """Makes a job's steps, one at a time, in its supervisor."""
+
+    def __init__(self, job: Job, record: RunRecord) -> None:
+        self.job, self.record = job, record
+        self.config = Config(job.config_path, job.config)
+        self.worktree = Worktree(record.worktree) if record.worktree else None
+        self.scratch = state_path("settings", Marker(record.marker).ids[-1])
+        self.request, self.composed = job.prompt, False  # the run's whole input
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Have the worktree checked out, and not applied or discarded, until the run holds it."""
+        if not self.worktree:
+            yield
+            return
+        with checked_out(self.worktree):
+            make_folder(self.record.cwd)  # git leaves out empty folders
+            self.record.empty_submodules = empty_submodules(self.worktree)
+            yield
+
+    def first_turn(self) -> Stride:
         record = self.record
-        if worktree:
-            self.enter(worktree, launch)
-        launch.model = self.backend.adapter.model_flag(record.get("resolved_model", ""))
-        launch.model = launch.model if self.backend.built_in else ""
-        launch.effort, launch.access = record.get("effort", ""), record["access"]
-        launch.scratch = state_path("settings", Marker(record["marker"]).ids[-1])
-        agent = self.backend.adapter
+        if reviewed := Run.at(record.reviews):
+            self.request, self.composed = review_text(reviewed, self.job.prompt), True
+        return self.turn(
+            record, self.request, self.composed, Run.at(record.follows), self.job.session_id
+        )
+
+    def turn(
+        self, choice: Choice, text: str, composed: bool, source: Run | None, asked: str = ""
+    ) -> Stride:
+        """Continue the session of `source`, or the one `asked` for, or else hand over."""
+        backend, step = self.config.backend(choice.agent), Step(Choice(choice.dump()).dump())
+        launch, agent = backend.launch(self.record.cwd), backend.agent
+        step.kind, step.output = "agent", backend.format
+        launch.session = asked or (usable_session(source) if source else "")
+        problem = session_problem(agent, launch, source)
+        if source and (source.record.agent != choice.agent or (problem and not asked)):
+            text, composed = HANDOFF_PROMPT.format(digest=digest(source), prompt=text), True
+            launch.session, self.record.handoff_from = "", source.pid
+        elif problem and asked:
+            raise Error(f"{backend.name} cannot continue the session {asked}: {problem}.")
+        elif launch.session:
+            launch.fork = agent.always_forks or (agent.can_fork and not asked)
+            step.resumes, step.in_place = launch.session, not launch.fork
+            if latest := session_owner(launch.session):
+                step.session_usage = summarise(latest).session_usage
+        launch.model, launch.effort = agent.model_flag(choice.resolved_model), choice.effort
+        launch.text, launch.composed = text + self.note_for(text), composed
+        return self.stride(backend, step, launch)
+
+    def stride(self, backend: Backend, step: Step, launch: Launch) -> Stride:
+        agent, launch.access, launch.scratch = backend.agent, self.record.access, self.scratch
+        check_access(backend, launch.access)
         # Old releases take every flag, and yet do not hold the level.
         if launch.access != "full" and (
             old := agent.too_old(agent.installed_version(launch.program))
         ):
             raise Error(old)
-        text = self.review_text() if self.reviewing else self.continue_session(launch)
-        if worktree and any(names_folder(text, name) for name in (worktree.root, self.folder)):
-            text += WORKTREE_NOTE.format(root=worktree.root, path=worktree.path)
-        launch.text, launch.composed = text, self.reviewing or "handoff_from" in record
-        argv = safe_command([launch.program, *self.backend.adapter.arguments(launch)])
-        launch.env[MARKER_VARIABLE] = record["marker"]
-        if launch.env.get("AI_CLI_STATE_DIR"):  # a relative one would move with the folder
-            launch.env["AI_CLI_STATE_DIR"] = state_path()
-        limits = {key: self.given.get(key) for key in ("max_seconds", "idle_seconds")}
-        record.update(
-            present(**limits, agent_max_parallel=self.backend.max_parallel),
-            max_parallel=whole_number_setting("AI_CLI_MAX_PARALLEL", 16),
-            workFolder=self.folder,
-            cwd=launch.cwd,
-            cwdKey=file_key(os.path.realpath(self.folder)),
-            title=one_line(self.prompt, 60) or f"Review run {record.get('review_of')}",
+        if self.worktree:
+            launch.env = git_environment(launch.env)
+        argv = [launch.program, *agent.arguments(launch)]
+        launch.env[MARKER_VARIABLE] = self.record.marker  # whatever the config's `env` says
+        return Stride(step, launch, argv)
+
+    def note_for(self, text: str) -> str:
+        """A prompt that names the user's checkout would send the agent out of its worktree."""
+        if not (worktree := self.worktree):
+            return ""
+        named = any(names_folder(text, name) for name in (worktree.root, self.record.work_folder))
+        return WORKTREE_NOTE.format(root=worktree.root, path=worktree.path) if named else ""
+
+
+def session_problem(agent: Agent, launch: Launch, source: Run | None) -> str:
+    if not launch.session or not agent.has_sessions:
+        return "it has no sessions; use follow_up"
+    if not source:
+        return agent.session_problem(launch)
+    if agent.folder_bound and os.path.realpath(source.cwd) != os.path.realpath(launch.cwd):
+        return f"it works only in {source.cwd}; run there, or use follow_up {source.pid}"
+    return ""
+
+
+def review_text(run: Run, prompt: str) -> str:
+    task = abridge(run.prompt(), DIGEST_CHARS)
+    if earlier := run.previous():
+        task = f"{digest(earlier)}\n\n{task}"
+    return REVIEW_PROMPT.format(task=task, diff=diff_for_review(run), prompt=prompt).rstrip()
+
+
+# === 14. The queue ===============================================================================
+# Every run that has not ended holds a numbered ticket. It has the file `queued` until it starts.
+
+LONGEST_QUEUE = 200
+
+
+def refuse_clash(record: RunRecord, active: list[Run]) -> None:
+    """With the store locked: turn away a run that cannot go beside those that are going."""
+    if sum(run.has("queued") for run in active) >= LONGEST_QUEUE:
+        raise Error(f"The queue is full, at {LONGEST_QUEUE} runs; wait for some, or kill some.")
+    remedy = "wait for that run or kill it, then try again."
+    if record.in_place and (other := next(filter(Run.alive, session_runs(record.resumes)), None)):
+        raise Error(f"The session {record.resumes} is busy in run {other.pid}; {remedy}")
+    for other in active:
+        if share_worktree(record, other.record):
+            raise Error(f"Run {other.pid} is writing in that worktree; {remedy}")
+
+
+def share_worktree(one: RunRecord, other: RunRecord) -> bool:
+    """Whether both would write in one worktree."""
+    same = one.worktree and one.worktree.get("id") == other.worktree.get("id")
+    return bool(same) and "read-only" not in (one.access, other.access)
+
+
+def lane(run: Run) -> tuple[int, str]:
+    """Runs of one depth share the slots, and those of one agent also share its own limit."""
+    return len(run.marker.ids), run.record.agent
+
+
+def blocker(run: Run, active: list[Run]) -> Run | None:
+    """The run that must start or end before a queued one may start."""
+    peers = [other for other in active if lane(other)[0] == lane(run)[0]]
+    working = [other for other in peers if not other.has("queued")]
+
+    def at_agent_limit(candidate: Run) -> bool:
+        limit = candidate.record.agent_max_parallel
+        return 0 < limit <= sum(lane(other) == lane(candidate) for other in working)
+
+    earlier = list(itertools.takewhile(lambda other: other.id != run.id, peers))
+    for other in reversed(earlier):
+        if other not in working and (lane(other) == lane(run) or not at_agent_limit(other)):
+            return other
+    full = len(working) >= run.record.max_parallel or at_agent_limit(run)
+    return working[0] if full else None
+
+
+def wake_queue() -> None:
+    """Ring the first queued run of each lane. Each rings the next when it starts or ends."""
+    heads = {lane(run): run for run in reversed(ticket_holders()) if run.has("queued")}
+    for run in heads.values():
+        ring(run.path("bell"))
+
+
+# === 15. Supervisor ==============================================================================
+# A fresh interpreter for each run, since forking a threaded server is not safe.
+#
+# The launcher starts it and waits for one line. The supervisor prepares the first step, publishes
+# the run, starts the agent unless the queue is full, and answers; so a run that cannot start is
+# an error for the caller and leaves nothing. From then on it needs no one. It takes its steps,
+# records the outcome, and only then lets go of its lock. If it is killed, its guard (see Tree)
+# calls `rescue`. If the guard dies too, the next reader finds the lock free and calls `bury`.
+
+LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
+STOP_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 15: "SIGTERM"}
+BOOTSTRAP = (
+    "import marshal, os, sys; tag, entry, *rest = sys.argv[1:]; "
+    "tag == sys.implementation.cache_tag or sys.exit('Python was upgraded; restart the server.'); "
+    "sys.stdin.buffer.seek(0); code, job = marshal.loads(sys.stdin.buffer.read()); "
+    "names = {'__name__': 'ai_cli'}; exec(code, names); names[entry](job, *rest); os._exit(0)"
+)
+
+
+def interpreter(entry: Callable[..., None], *arguments: str) -> list[str]:
+    """The command that calls a function of ours, with this module and a job on its stdin."""
+    python = os.path.realpath(sys.executable)  # a throwaway virtual environment may not last
+    flags = ["-I", "-S", f"-Xutf8={sys.flags.utf8_mode}"]  # no module of the user's is imported
+    return [
+        python,
+        *flags,
+        "-c",
+        BOOTSTRAP,
+        sys.implementation.cache_tag,
+        entry.__name__,
+        *arguments,
+    ]
+
+
+def start_supervisor(job: Job) -> Run:
+    """Hand a job to a new supervisor, and return the run once it is in the store."""
+    import subprocess
+    import tempfile
+
+    if is_root() and is_foreign(os.path.realpath(state_path())):
+        raise Error(
+            f"The store {state_path()} is another user's, whom root's files would lock out; "
+            "run as that user, or set AI_CLI_STATE_DIR."
         )
-        stdin = launch.text.encode(errors="replace")
-        job = {"record": record, "argv": argv, "env": launch.env, "program": launch.program}
-        return {**job, "prompt": text if self.reviewing else self.prompt, "stdin": stdin}
+    root = make_folder(state_path())
+    env = {**os.environ, "AI_CLI_STATE_DIR": root, MARKER_VARIABLE: RunRecord(job.record).marker}
+    # A file with no name, rather than a pipe, so that the guard can read the code again.
+    with tempfile.TemporaryFile(dir=root) as parcel:
+        parcel.write(marshal.dumps((MODULE_CODE, job.dump())))
+        parcel.flush()
+        streams = {"stdin": parcel, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        process = start_detached(interpreter(supervise), cwd=root, env=env, **streams)
+    assert process.stdout
+    with process.stdout:
+        said = b""
+        while (line := process.stdout.readline()) and not parse_object(line):
+            said += line
+    reap_detached(process)
+    if "folder" in (reply := parse_object(line)):
+        run = Run(reply["folder"], RunRecord(reply["record"]))
+        KNOWN_FOLDERS[root, run.pid] = run.folder
+        return run
+    words = one_line(said.decode(errors="replace")[-500:], 500) or "it was killed"
+    raise Error(reply.get("error") or f"The run's supervisor did not start: {words}")
 
-    def review_text(self) -> str:
-        assert self.source
-        self.record["review_of"] = self.source.pid
-        task, diff = abridge(self.source.prompt(), DIGEST_CHARS), diff_for_review(self.source)
-        if earlier := self.source.previous():
-            task = f"{digest(earlier)}\n\n{task}"
-        return REVIEW_PROMPT.format(task=task, diff=diff, prompt=self.prompt).rstrip()
 
-    def continue_session(self, launch: Launch) -> str:
-        """Resume or fork the session if that works, else hand over. Returns the agent's input."""
-        source, agent = self.source, self.backend.adapter
-        asked = self.given.get("session_id", "")
-        launch.session = asked or (source.usable_session() if source else "")
-        problem = self.session_problem(launch)
-        if source:
-            self.record["follows"] = source.address
-            if source.agent != self.backend.name or (problem and not asked):
-                launch.session, self.record["handoff_from"] = "", source.pid
-                return HANDOFF_PROMPT.format(digest=digest(source), prompt=self.prompt)
-        if problem and asked:
-            raise Error(f"{self.backend.name} cannot continue the session {asked}: {problem}.")
-        if launch.session:
-            launch.fork = agent.always_forks or (agent.can_fork and not asked)
-            self.record.update(resumes=launch.session, in_place=not launch.fork)
-            if latest := session_owner(launch.session):
-                self.record.update(present(session_usage=latest.refresh().get("session_usage")))
-        return self.prompt
+def supervise(stored: Json) -> None:
+    """The supervisor's main function. It answers the launcher with one line."""
+    job, supervisor = Job(stored), None
+    stored.clear()  # the prompt may be large
+    try:
+        supervisor = Supervisor(job)
+        reply = {"folder": supervisor.run.folder, "record": supervisor.run.record.dump()}
+    except (Error, OSError) as error:
+        remove_settings(Marker(RunRecord(job.record).marker).ids[-1])
+        reply = {"error": explain(error)}
+    with suppress(OSError):  # the launcher may have died, which must not cost the run
+        os.write(1, compact(reply) + b"\n")
+    if supervisor:
+        os.dup2(2, 1)
+        supervisor.run_to_end()
 
-    def session_problem(self, launch: Launch) -> str:
-        source, agent = self.source, self.backend.adapter
-        if not launch.session or not self.backend.built_in:
-            return "it has no sessions; use follow_up"
-        if not source:
-            return agent.session_problem(launch)
-        if agent.folder_bound and os.path.realpath(source.cwd) != os.path.realpath(launch.cwd):
-            return f"it works only in {source.cwd}; run there, or use follow_up {source.pid}"
+
+def rescue(stored: Json, folder: str) -> None:
+    """The guard's main function, reached only if the supervisor dies. It still holds the lock."""
+    run = Run.load(folder)
+    if (
+        run
+        and run.marker.text == RunRecord(Job(stored).record).marker
+        and not run.recorded_outcome()
+    ):
+        bury(run, inside=True)
+        record_changes(run)
+
+
+class Runner:
+    """Starts a run's steps, watches each to its end, and keeps the run's files up to date."""
+
+    def __init__(self, run: Run, lock: int) -> None:
+        self.run, self.fold = run, Fold(run)
+        self.bell = Bell(run.path("bell"))
+        self.tree = Tree(run.id, lock, interpreter(rescue, run.folder))
+        self.steps: list[Step] = []
+        self.stride: Stride | None = None  # the last to be started
+        self.clock = 0.0  # seconds that the steps have had
+        self.saved_session = ""
+        self.saving = True
+
+    def start(self, stride: Stride) -> None:
+        run, launch, number = self.run, stride.launch, len(self.steps)
+        paths = [
+            run.path(step_file(name, number)) for name in ("stdin.txt", "stdout.log", "stderr.log")
+        ]
+        append_file(paths[0], launch.text.encode(errors="replace"))
+        self.stride, launch.text = stride, ""
+        self.steps.append(stride.step)
+        self.fold.begin(number, stride.step)
+        run.record.adopt(stride.step)
+        self.save_record()
+        with ExitStack() as stack:
+            modes = zip(paths, ("rb", "ab", "ab"), strict=True)
+            files = [
+                stack.enter_context(open(path, mode, opener=open_private)) for path, mode in modes
+            ]
+            try:
+                pid = self.tree.start(
+                    stride.argv, launch.env, launch.cwd, [f.fileno() for f in files]
+                )
+            except OSError as error:
+                raise Error(
+                    f"{stride.argv[0]} could not be started in {launch.cwd}: {error.strerror}; "
+                    "check that both exist, and that the program runs by hand."
+                ) from None
+        with suppress(OSError):
+            replace_file(run.path("child-pid"), b"%d\n" % pid)
+
+    def save_record(self) -> None:
+        """A plain run's record is whole from the start, and is written only once."""
+        record = self.run.record
+        record.steps = [step.dump() for step in self.steps] if len(self.steps) > 1 else []
+        if record.dump() != self.run.read("run.json"):
+            replace_file(self.run.path("run.json"), record.encode())
+
+    def finish(self) -> Outcome:
+        """Follow the step that was started to its end, and say how that was."""
+        ending = self.watch()
+        if isinstance(ending, Outcome):
+            self.fold.skip_backlog()
+        while self.catch_up(final=True):
+            if (
+                isinstance(ending, int)
+                and (stopped := self.stop_request())
+                and self.fold.is_behind()
+            ):
+                self.stop_everything()
+                self.fold.skip_backlog()
+                ending = stopped
+        self.fold.flush(final=True)
+        return self.judge(ending) if isinstance(ending, int) else ending
+
+    def watch(self) -> int | Outcome:
+        """Return the step's exit code or, if it had to be stopped, the outcome."""
+        last_tick, last_output, last_busy = time.monotonic(), self.clock, self.clock
+        while True:
+            now = time.monotonic()
+            self.clock += min(now - last_tick, 2)  # a longer gap means that we were suspended
+            last_tick = now
+            code, stopped = self.tree.exit_code(), self.stop_request()
+            if code == 0 or (code and not stopped):  # a clean exit beats a late kill
+                return code
+            if output := self.catch_up(final=False):
+                last_output = self.clock
+            elif self.clock - last_output > 1:
+                self.fold.flush(final=False)
+                if self.fold.events:
+                    self.save()
+            if output or not self.has_finished():
+                last_busy = self.clock
+            quiet = self.clock - last_output
+            stopped, limit = (
+                stopped or self.session_failure() or self.flood(),
+                self.over_limit(quiet),
+            )
+            lingering = limit or self.clock - last_busy > LINGER_SECONDS
+            if lingering and self.has_finished() and not stopped:
+                self.stop_agent()
+                return 0
+            if stopped := stopped or limit:
+                self.stop_everything()
+                return stopped
+            if not output:
+                time_left = (self.run.record.max_seconds or FOREVER) - self.clock
+                self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
+
+    def stop_request(self) -> Outcome | None:
+        if self.run.has("stop"):
+            return failure("killed", "The run was killed on request.", 143)
+        if number := self.bell.signal:
+            return failure(
+                "killed", f"The run was stopped by {STOP_SIGNALS[number]}.", 128 + number
+            )
+        return None
+
+    def stop_agent(self) -> None:
+        self.tree.stop_sparing_nested(bool(nested_runs(self.run)))
+
+    def stop_everything(self) -> None:
+        """Nested runs go first, so that each can record that it was killed."""
+        nested, deadline = stop_nested(self.run), time.monotonic() + GRACE_SECONDS + 1
+        while any(map(Run.alive, nested)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.tree.stop()
+
+    def has_finished(self) -> bool:
+        facts = self.fold.facts
+        return facts.finished and not facts.background_tasks and facts.wake_at <= time.time()
+
+    def session_failure(self) -> Outcome | None:
+        message = f"The agent has no session {self.run.record.resumes}; check the id."
+        return failure("session", message, 1) if self.fold.facts.wrong_session else None
+
+    def over_limit(self, quiet: float) -> Outcome | None:
+        record = self.run.record
+        limits = {
+            "max_seconds": (record.max_seconds, self.clock),
+            "idle_seconds": (record.idle_seconds, quiet),
+        }
+        for name, (limit, spent) in limits.items():
+            if 0 < limit < spent:
+                message = f"The run was stopped at its {name} of {limit:g}."
+                if reason := self.fold.facts.retrying:
+                    message += f" The agent was retrying: {reason}"
+                return failure("timeout", message, 143)
+        return None
+
+    def flood(self) -> Outcome | None:
+        if file_size(self.fold.stdout.path) + file_size(self.fold.stderr.path) <= LONGEST_LOGS:
+            return None
+        message = f"The run was stopped when its logs passed {LONGEST_LOGS // MB} MB."
+        return failure("agent", message, 143)
+
+    def catch_up(self, final: bool) -> bool:
+        if output := self.fold.advance(final):
+            self.save()
+        return output
+
+    def save(self) -> None:
+        run, facts = self.run, self.fold.facts
+        events, answer, restarted = self.fold.take(time.time())
+        if not self.saving:
+            return
+        try:
+            self.claim_session(facts.session_id)
+            if events:
+                append_file(run.path("events.jsonl"), events)
+            if answer or restarted:
+                (replace_file if restarted else append_file)(run.path("answer.txt"), answer)
+            replace_file(run.path("summary.json"), facts.encode())
+        except OSError:  # the disk is full: with no summary, readers will go to the logs
+            self.saving = False
+            remove_file(run.path("summary.json"))
+
+    def claim_session(self, session_id: str) -> None:
+        if session_id not in ("", self.saved_session):
+            self.saved_session = session_id
+            note_session(session_id, self.run)
+
+    def judge(self, code: int) -> Outcome:
+        facts, reader = self.fold.facts, self.fold.reader
+        if wrong := self.session_failure():
+            return wrong
+        if code == 0 and not facts.skipped and (facts.succeeded or not reader.has_end_marker):
+            return success()
+        if -code in STOP_SIGNALS:
+            self.stop_everything()
+            return failure("killed", f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
+        if code < 0:
+            self.stop_agent()
+            return failure("agent", f"The agent died of signal {-code}.", 1)
+        self.save()
+        found = diagnose(self.run, facts, code)
+        disk = "" if self.saving else " The disk may be full: the store could not be written."
+        return failure(found.kind, (self.version_problem() or found.message) + disk, code)
+
+    def version_problem(self) -> str:
+        """If the CLI rejected one of our flags because it is old, what to tell the user."""
+        agent, said = AGENTS.get(self.run.record.agent), self.run.tail(self.fold.stderr.path, 16384)
+        if agent and self.stride and not self.fold.stdout.size and re.search(agent.rejection, said):
+            with suppress(Error, OSError):
+                return agent.too_old(
+                    self.stride.launch.ask("--version")[1].decode(errors="replace")
+                )
         return ""
 
 
-# === 14. Calls ===================================================================================
+class Supervisor:
+    """Owns one run, from its place in the queue to its outcome."""
+
+    def __init__(self, job: Job) -> None:
+        self.record = record = RunRecord(job.record)
+        self.planner = Planner(job, record)
+        self.admitted = False
+        c_library()  # loading it is slow, so not while the store is locked
+        with self.planner.in_place():
+            self.first = self.planner.first_turn()
+            record.adopt(self.first.step)
+            self.join_queue()
+
+    def join_queue(self) -> None:
+        with store_lock():
+            active = active_runs()
+            refuse_clash(self.record, active)
+            self.record.pid = detach(taken=lambda pid: any(pid_folders(pid)))
+            self.record.start_time = timestamp(time.time())
+            self.run = Run(state_path("cwds", self.record.key, str(self.record.pid)), self.record)
+            self.record.bound = len(self.run.marker.ids) == 1 and dies_with_client()
+            try:
+                self.publish()
+                self.take_turn([*active, self.run])
+            except (Error, OSError):
+                remove_folder(self.run.folder)
+                raise
+
+    def publish(self) -> None:
+        """Lock the run and fill its folder. Readers see it from run.json on."""
+        run = self.run
+        self.lock = open_private(
+            os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT
+        )
+        lock_file(self.lock, shared=False, block=True)
+        for name in ("queued", "stdout.log", "stderr.log", "unread"):
+            append_file(run.path(name))
+        append_file(run.path("summary.json"), compact({"final": False}))
+        append_file(run.path("exit-status.tmp"), b" " * OUTCOME_BYTES)
+        if self.planner.worktree:
+            self.planner.worktree.note_run(run)
+        self.write_meta()
+        replace_file(run.path("run.json"), run.record.encode())
+        with open(run.path("stderr.log"), "ab") as errors:
+            os.dup2(errors.fileno(), 2)
+        self.runner = Runner(run, self.lock)
+        self.ticket = issue_ticket(run)
+        self.runner.claim_session(self.record.resumes if self.record.in_place else "")
+
+    def write_meta(self) -> None:
+        run, planner = self.run, self.planner
+        logs = {"stdoutPath": run.path("stdout.log"), "stderrPath": run.path("stderr.log")}
+        prompt = planner.request if run.record.reviews else planner.job.prompt
+        meta = {**run.record.dump(), **logs, "prompt": prompt, "status": "running"}
+        replace_file(run.path("meta.json"), compact(meta))
+
+    def take_turn(self, active: list[Run]) -> None:
+        """With the store locked: start the first step, unless another run is in the way."""
+        self.ahead = blocker(self.run, active)
+        if not self.ahead:
+            self.runner.fold.facts.began = time.time()
+            self.runner.start(self.first)
+            self.admitted = True
+            remove_file(self.run.path("queued"))
+
+    def wait_in_queue(self) -> Outcome | None:
+        """Return when the run has its slot, or with the outcome if it is killed first."""
+        while not self.admitted:
+            rung = self.runner.bell.wait(1)  # a run that dies rings no one
+            if stopped := self.runner.stop_request():
+                return stopped
+            if rung or not (self.ahead and self.ahead.has("queued") and self.ahead.alive()):
+                with store_lock():
+                    self.take_turn(active_runs())
+                if self.admitted:
+                    wake_queue()
+        return None
+
+    def run_to_end(self) -> None:
+        runner = self.runner
+        try:
+            outcome = self.wait_in_queue() or runner.finish()
+        except (Error, OSError) as error:
+            outcome = failure("agent", explain(error), 1)
+        runner.fold.facts.final = True
+        runner.save()
+        record_changes(self.run)
+        outcome.duration_sec = round(runner.clock, 2) if self.admitted else None
+        record_outcome(self.run, outcome)
+        remove_file(self.ticket)
+        unlock_file(self.lock)
+        os.close(self.lock)
+        runner.tree.release()
+        wake_queue()
+
+
+# === 16. Calls ===================================================================================
 # A request in progress, whoever made it: how it waits, and how its reply is made to fit.
 
 WATCHERS: dict[str, set[Call]] = {}  # by run address: the calls that wait for its end
@@ -5136,7 +5472,7 @@ class Call:
         began = time.monotonic()
         deadline, next_report = began + seconds, began + self.tick
         yield
-        watched = [watch(run, self) for run in runs if run.id and not run.last_outcome]
+        watched = [watch(run, self) for run in runs if run.id and not run.outcome]
         if not all(run.id for run in runs):  # the npm tool's runs hold no lock to wait on
             step = min(step, 0.1)
         try:
@@ -5189,10 +5525,10 @@ def watch(run: Run, call: Call) -> set[Call]:
 def wait_for(
     call: Call, runs: list[Run], seconds: float, enough: Callable[..., bool] = all
 ) -> bool:
-    return any(enough([run.outcome() for run in runs]) for _ in call.ticks(runs, seconds))
+    return any(enough([settle(run) for run in runs]) for _ in call.ticks(runs, seconds))
 
 
-# === 15. Declarations ============================================================================
+# === 17. Declarations ============================================================================
 # An operation is declared once. Its MCP tool, its command and their checks come from that.
 
 
@@ -5346,7 +5682,7 @@ PIDS = Param("pids", "pids", flags="PID...", required=True)
 VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
 
 
-# === 16. Results =================================================================================
+# === 18. Results =================================================================================
 
 BOUND_WARNING = "This client keeps its processes in a Windows job, so the run ends when it closes."
 LOG_TAIL, VERBOSE_LOG_TAIL = 500, MB  # characters of each raw log
@@ -5356,55 +5692,57 @@ class Result:
     """A run's result object, which can be rendered at any size."""
 
     def __init__(self, run: Run, room: int | None, verbose: bool = False, offset: int = 0) -> None:
-        self.run, self.room, self.verbose, self.offset = run, room, verbose, offset
-        self.facts = run.refresh()
-        self.outcome = run.last_outcome or {"status": "running", "exitCode": None}
+        self.run, self.verbose, self.offset = run, verbose, offset
+        self.facts = summarise(run)
         self.message = run.answer(offset, None if room is None else room + 1)
-        self.tools, self.all_tools = run.tools(room) if verbose else ([], True)
-        extra = pick(self.facts, dict, "extra")
-        self.extra = extra if verbose else {k: v for k, v in extra.items() if v is not None}
+        self.tools, self.all_tools = tool_calls(run, room) if verbose else ([], True)
         self.answered = bool(self.message or (offset and run.answer(0, 1)))
-        self.has_output = self.answered or bool(self.tools or present(**extra))
-        failed = self.outcome["status"] == "failed"
-        raw = not self.has_output or (failed and run.adapter.logs_on_failure)
+        self.has_output = self.answered or bool(self.tools or present(**self.facts.extra))
+        raw = not self.has_output or (
+            run.status == "failed" and reader_of(run.record).logs_on_failure
+        )
         self.log_tail = min(VERBOSE_LOG_TAIL if verbose else LOG_TAIL, room or sys.maxsize)
+        files = {
+            name: step_file(f"{name}.log", run.last_turn) for name in ("stdout", "stderr") if raw
+        }
         self.logs = {
-            name: run.tail(f"{name}.log", self.log_tail * 4 + 4)
-            for name in ("stdout", "stderr")
-            if raw
+            name: (file, run.tail(file, self.log_tail * 4 + 4)) for name, file in files.items()
         }
         self.prompt = run.prompt() if verbose else ""
-        self.changes = run.read("changes.json") if run.last_outcome else {}
-        self.rest = self.details(failed)
+        self.changes = run.read("changes.json") if run.outcome else {}
+        self.rest = (self.ending(run.outcome) if run.outcome else self.progress()) | self.details()
         run.check_stored()
 
-    def details(self, failed: bool) -> Json:
-        run, facts, outcome = self.run, self.facts, self.outcome
-        rest: Json = {}
-        if failed:
-            rest["error"] = pick(outcome, dict, "error") or run.diagnose(facts, outcome["exitCode"])
-        if not run.last_outcome:
-            wake_at, began = pick(facts, float, "wake_at"), pick(facts, float, "began")
-            rest.update(
-                present(
-                    queued=run.has("queued"),
-                    warning=run.record.get("bound") and BOUND_WARNING,
-                    doing=facts.get("doing"),
-                    retrying=facts.get("retrying"),
-                    background_tasks=facts.get("background_tasks"),
-                    wakes_at=time.time() < wake_at < 2**33 and timestamp(wake_at),
-                    duration_sec=began and round(time.time() - began, 2),
-                )
-            )
-        elif "duration_sec" in outcome:
-            rest["duration_sec"] = outcome["duration_sec"]
-        return rest | present(
-            usage=facts.get("usage"),
-            api_key_source=facts.get("api_key"),
+    def ending(self, outcome: Outcome) -> Json:
+        ending = {} if outcome.duration_sec is None else {"duration_sec": outcome.duration_sec}
+        if not outcome.failed:
+            return ending
+        return {
+            "error": outcome.error or diagnose(self.run, self.facts, outcome.exit_code).error,
+            **ending,
+        }
+
+    def progress(self) -> Json:
+        facts, now = self.facts, time.time()
+        return present(
+            queued=self.run.has("queued"),
+            warning=self.run.record.bound and BOUND_WARNING,
+            doing=facts.doing,
+            retrying=facts.retrying,
+            background_tasks=facts.background_tasks,
+            wakes_at=now < facts.wake_at < 2**33 and timestamp(facts.wake_at),
+            duration_sec=facts.began and round(now - facts.began, 2),
+        )
+
+    def details(self) -> Json:
+        run, facts = self.run, self.facts
+        return present(
+            usage=facts.usage,
+            api_key_source=facts.api_key,
             access=run.marker.access != "full" and run.marker.access,
-            denied_tools=facts.get("denied"),
-            handoff_from=run.record.get("handoff_from"),
-            review_of=run.record.get("review_of"),
+            denied_tools=facts.denied,
+            handoff_from=run.record.handoff_from,
+            review_of=run.record.review_of,
             **self.worktree_details(),
         )
 
@@ -5412,9 +5750,9 @@ class Result:
         if not (worktree := Worktree.of(self.run)):
             return {}
         about = {"path": worktree.path, "exists": worktree.exists}
-        about |= present(empty_submodules=self.run.record.get("empty_submodules"))
+        about |= present(empty_submodules=self.run.record.empty_submodules)
         details = {key: self.changes.get(key) for key in ("changes_error", "kept", "left_out")}
-        if self.run.last_outcome and not self.changes:
+        if self.run.outcome and not self.changes:
             details["changes_error"] = "Its changes were never measured; see them with diff."
         return {"worktree": about, **details}
 
@@ -5426,13 +5764,15 @@ class Result:
             if was_cut:
                 cut[key] = run.path(file)
 
-        result: Json = {"pid": run.pid, "agent": run.agent, "status": self.outcome["status"]}
-        result.update(exitCode=self.outcome["exitCode"], model=run.text("model") or None)
+        result: Json = {"pid": run.pid, "agent": run.record.agent, "status": run.status}
+        result.update(
+            exitCode=run.outcome and run.outcome.exit_code, model=run.record.model or None
+        )
         if self.verbose:
-            result.update(startTime=run.text("startTime"), workFolder=run.text("workFolder"))
+            result.update(startTime=run.record.start_time, workFolder=run.record.work_folder)
             result["prompt"] = self.prompt[:cap]
             mark("prompt", "meta.json", len(self.prompt) > cap)
-        result.update(present(session_id=self.facts.get("session_id")))
+        result.update(present(session_id=self.facts.session_id))
         if self.has_output:
             tools = leading(self.tools, cap)
             result["agentOutput"] = self.agent_output(self.message[:cap], tools)
@@ -5441,9 +5781,9 @@ class Result:
         if "error" in result:
             message = pick(result, str, "error", "message")
             result["error"] = {**result["error"], "message": shorten(message, max(cap, 100))}
-        for name, text in self.logs.items():
+        for name, (file, text) in self.logs.items():
             result[name] = text[max(len(text) - min(cap, self.log_tail), 0) :]
-            mark(name, f"{name}.log", result[name] != text)
+            mark(name, file, result[name] != text)
         if isinstance(changes := self.changes.get("changes"), list):
             result["changes"] = leading(changes, cap)
             mark("changes", "changes.json", result["changes"] is not changes)
@@ -5454,15 +5794,15 @@ class Result:
     def agent_output(self, message: str, tools: list[Json]) -> Json:
         output = {
             "message": message if self.answered else None,
-            "session_id": self.facts.get("session_id"),
-            **self.extra,
+            "session_id": self.facts.session_id,
+            **self.facts.extra,
             **present(tools=tools),
         }
         return output if self.verbose else {k: v for k, v in output.items() if v is not None}
 
     def outline(self) -> Json:
         """The least that a result may be, when very many share one reply."""
-        return {"pid": self.run.pid, "status": self.outcome["status"], "truncated": True}
+        return {"pid": self.run.pid, "status": self.run.status, "truncated": True}
 
 
 def leading(items: list[Json], cap: int) -> list[Json]:
@@ -5490,12 +5830,12 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
         reply = flag(result.outline() for result in results)
     for result, rendered in zip(results, reply, strict=True):
         whole = "agent" in rendered and "next_offset" not in rendered
-        if result.run.last_outcome and whole:
+        if result.run.outcome and whole:
             call.read.append(result.run)
     return reply
 
 
-# === 17. Operations ==============================================================================
+# === 19. Operations ==============================================================================
 
 # --- Starting, listing and waiting ---
 
@@ -5550,17 +5890,22 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     destructive=True,
 )
 def start_run(call: Call, arguments: Json) -> Json:
-    run = Plan(arguments, remote=call.own_runs is not None).start()
+    run = start_supervisor(Plan(arguments, remote=call.own_runs is not None).job())
     call.started(run)
     if arguments.get("wait"):
         ended = wait_for(call, [run], call.patience(FOREVER))
         return render_results(call, [Result(run, call.room)], timed_out=not ended)[0]
-    message = f"{run.agent} is working in the background; wait for pid {run.pid} to get its answer."
-    return {"pid": run.pid, "status": "started", "agent": run.agent, "message": message} | present(
+    message = f"{run.record.agent} is working in the background; wait for pid {run.pid}."
+    return {
+        "pid": run.pid,
+        "status": "started",
+        "agent": run.record.agent,
+        "message": message,
+    } | present(
         queued=run.has("queued"),
         access=run.marker.access != "full" and run.marker.access,
-        handoff_from=run.record.get("handoff_from"),
-        warning=run.record.get("bound") and BOUND_WARNING,
+        handoff_from=run.record.handoff_from,
+        warning=run.record.bound and BOUND_WARNING,
     )
 
 
@@ -5599,22 +5944,23 @@ def runs_under_our_folder() -> Iterator[Run]:
     with suppress(FileNotFoundError):
         here = os.path.realpath(os.getcwd())
         for run in filter(None, map(Run.load, run_folders(spell(here)[:KEY_STEM]))):
-            if is_within(os.path.realpath(run.text("workFolder")), here):
+            if is_within(os.path.realpath(run.record.work_folder), here):
                 yield run
 
 
 def list_row(run: Run) -> Json:
-    status = run.status()
+    settle(run)
+    status = run.status
     return {
         "pid": run.pid,
-        "agent": run.agent,
+        "agent": run.record.agent,
         "status": status,
-        "model": run.text("model") or None,
-        "workFolder": run.text("workFolder"),
-        "startTime": run.text("startTime"),
-        "prompt": run.text("title") or one_line(run.text("prompt"), 60),
+        "model": run.record.model or None,
+        "workFolder": run.record.work_folder,
+        "startTime": run.record.start_time,
+        "prompt": run.record.title or one_line(run.record.prompt, 60),
         **present(queued=status == "running" and run.has("queued")),
-        **present(error_kind=dig(run.last_outcome, "error", "kind")),
+        **present(error_kind=run.outcome and run.outcome.kind),
     }
 
 
@@ -5687,15 +6033,17 @@ class Window:
         self.found: list[tuple[Json, int]] = []  # each with the position after it
         self.run: Run | None = None
         self.error: str | None = None
-        self.start = self.position = self.old_output = 0
+        self.start = self.position = 0
+        self.old_output = (0, 0)  # a step, and a place in its log
         try:
             self.run = find_run(pid)
         except Error as error:
             self.error = "process not found" if isinstance(error, UnknownRun) else str(error)
             return
-        stored = pick(self.run.refresh(), int, "events.jsonl", "size")
+        stored = pick(summarise(self.run).events_seal, int, "size")
         if position is None:  # what the agent wrote before now is old, even if not yet folded
-            position, self.old_output = stored, file_size(self.run.path("stdout.log"))
+            position, last = stored, len(self.run.steps) - 1
+            self.old_output = last, file_size(self.run.path(step_file("stdout.log", last)))
         with self.run.open("events.jsonl") as file:
             file.seek(max(position - 1, 0))
             if position and file.read(1) != b"\n":
@@ -5707,15 +6055,15 @@ class Window:
         if not self.run:
             return False
         ring(self.run.path("bell"))  # a supervisor that is idle reads the log only now and then
-        self.run.refresh()
+        summarise(self.run)
         for event, after in self.run.events(self.position):
             if self.full:
                 break
             self.position = after
             wanted = event["kind"] == "message" or self.with_tools
-            if wanted and pick(event, int, "at") > self.old_output:
+            if wanted and (pick(event, int, "step"), pick(event, int, "at")) > self.old_output:
                 self.found.append(({k: v for k, v in event.items() if k in self.SHOWN}, after))
-        return not self.run.last_outcome
+        return not self.run.outcome
 
     @property
     def full(self) -> bool:
@@ -5731,10 +6079,10 @@ class Window:
         for index, event in enumerate(events):
             if run and len(text := pick(event, str, "text")) > cap:
                 events[index] = {**event, "text": text[:cap], "full_text": run.path("events.jsonl")}
-        status = (pick(run.last_outcome, str, "status") or "running") if run else "not_found"
+        status = run.status if run else "not_found"
         return {
             "pid": self.pid,
-            "agent": run.agent if run else None,
+            "agent": run.record.agent if run else None,
             "status": status,
             "events": events,
             "truncated": len(self.found) > count,
@@ -5805,16 +6153,21 @@ def peek(call: Call, arguments: Json) -> Json:
 )
 def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
     run, position = find_run(arguments["pid"]), 0
-    yield {"kind": "prompt", "ts": run.text("startTime"), "text": run.prompt()}
+    yield {"kind": "prompt", "ts": run.record.start_time, "text": run.prompt()}
     for _ in call.ticks([run], FOREVER if arguments.get("follow") else 0, step=0.1):
         ring(run.path("bell"))
-        run.refresh()
+        summarise(run)
         for event, after in run.events(position):
             position = after
             yield {key: value for key, value in event.items() if key != "at"}
-        if run.last_outcome:
+        if run.outcome:
             break
-    yield {"kind": "status", "pid": run.pid, "status": "running", **(run.last_outcome or {})}
+    yield {
+        "kind": "status",
+        "pid": run.pid,
+        "status": "running",
+        **(run.outcome.dump() if run.outcome else {}),
+    }
 
 
 # --- Stopping and tidying ---
@@ -5831,21 +6184,21 @@ def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
 )
 def kill_run(call: Call, arguments: Json) -> Json:
     run = find_run(arguments["pid"])
-    if not run.outcome():
+    if not settle(run):
         if not run.id:
             raise Error(f"Run {run.pid} belongs to the npm tool; stop it with that tool's kill.")
         with suppress(FileNotFoundError):
-            run.request_stop()
+            request_stop(run)
         if not wait_for(Call(), [run], 5 * GRACE_SECONDS):  # even if the caller is in a hurry
             message = "The run has been told to stop but has not yet; its supervisor may be paused."
             return {"pid": run.pid, "status": "running", "message": message}
-        if run.error_kind() == "killed":
+        if run.outcome and run.outcome.kind == "killed":
             message = f"The run was stopped. {KILL_LIMIT}"
             return {"pid": run.pid, "status": "terminated", "message": message.strip()}
     more = ", and what it left running was stopped" if stop_leftovers_of([run]) else ""
     return {
         "pid": run.pid,
-        "status": run.status(),
+        "status": run.status,
         "message": f"The run had already ended{more}. {ENDED_KILL_LIMIT}".strip(),
     }
 
@@ -5920,11 +6273,11 @@ def parse_age(text: str) -> float:
 
 
 def end_time(run: Run) -> str:
-    return pick(run.read("exit-status.json"), str, "endTime") or run.text("startTime")
+    return (run.outcome and run.outcome.end_time) or run.record.start_time
 
 
 def reason_to_keep(run: Run, spare_unread: bool) -> str:
-    if not run.outcome():
+    if not settle(run):
         return "it is still running"
     if (worktree := Worktree.of(run)) and worktree.exists:
         return "its worktree is still there; discard it first"
@@ -5971,7 +6324,7 @@ def doctor(call: Call, arguments: Json) -> Json:
 
 def examine(backend: Backend) -> Json:
     """Ask a CLI about itself. What it prints of its login is never shown: it may hold a key."""
-    found, agent = backend.locate(), backend.adapter
+    found, agent = backend.locate(), backend.agent
     if not found["available"]:
         install = f"Install it: {agent.install()}" if agent.package else "Install its program."
         if found["lookup"] == "env":
@@ -6074,7 +6427,7 @@ MARKERS = Param("markers", "flag", "On a conflict, write git's conflict markers.
 def held_worktree(pid: int, idle: bool = True, with_work: bool = True) -> Iterator[Worktree]:
     run = find_run(pid)
     if not (worktree := Worktree.of(run)):
-        raise Error(f"Run {pid} has no worktree; its changes are in {run.text('workFolder')}.")
+        raise Error(f"Run {pid} has no worktree; its changes are in {run.record.work_folder}.")
     with holding(worktree):
         if with_work and not worktree.has_work:
             raise Error(f"The worktree of run {pid} was discarded with its work; start a new run.")
@@ -6182,7 +6535,7 @@ def apply_worktree(call: Call, arguments: Json) -> Json:
 def apply_to_branch(call: Call, pid: int, branch: str) -> Json:
     with held_worktree(pid) as worktree:
         first = next(iter(worktree.runs()), find_run(pid))
-        pending = make_branch(worktree, branch, first.text("title") + "\n")
+        pending = make_branch(worktree, branch, first.record.title + "\n")
         changes = worktree.vault.changes(pending.before, pending.after)
     message = (
         f"Made the branch {branch} with {counted(len(changes), 'change')}; no file was touched."
@@ -6303,7 +6656,7 @@ def act_on_worktree(call: Call, arguments: Json) -> Any:
     return action.perform(call, given)
 
 
-# === 18. Library =================================================================================
+# === 20. Library =================================================================================
 
 
 def called(operation: Operation, given: Json) -> Any:
@@ -6378,7 +6731,7 @@ def discard(
     return dict(called(discard_worktrees, given))
 
 
-# === 19. JSON-RPC and MCP ========================================================================
+# === 21. JSON-RPC and MCP ========================================================================
 # A tools server on two byte streams, for both eras of the protocol.
 
 MODERN = "2026-07-28"  # stateless: each request names its revision
@@ -6707,7 +7060,7 @@ class Server:
             self.notify("notifications/tools/list_changed", {"_meta": meta})
 
 
-# === 20. Agent server ============================================================================
+# === 22. Agent server ============================================================================
 
 REPLY_BYTES = 32_000
 SHORT_WAIT_SECONDS = 50
@@ -6733,7 +7086,7 @@ class ToolCall(Call):
 
     def report(self, runs: list[Run]) -> None:
         self.reports += 1
-        going = [str(run.pid) for run in runs if not run.last_outcome]
+        going = [str(run.pid) for run in runs if not run.outcome]
         message = f"Running: {', '.join(going[:20])}"
         self.request.progress({"progress": self.reports, "message": message})
 
@@ -6786,7 +7139,7 @@ def describe_tool(operation: Operation) -> Json:
     return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
 
 
-# === 21. Qodalis settings ========================================================================
+# === 23. Qodalis settings ========================================================================
 
 MCP_PATH = "/api/qcli/mcp"
 SESSIONS_PATH = "/api/v1/qcli/sessions"
@@ -6966,7 +7319,7 @@ def load_proxy_config(
     return ProxyConfig(with_env_file(os.environ if env is None else env, env_file))
 
 
-# === 22. Qodalis client ==========================================================================
+# === 24. Qodalis client ==========================================================================
 
 TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
@@ -7744,7 +8097,7 @@ class RemoteServer:
                 self.on_tools_changed(None)
 
 
-# === 23. Qodalis proxy ===========================================================================
+# === 25. Qodalis proxy ===========================================================================
 
 
 class ProxyServer(Server):
@@ -7804,7 +8157,7 @@ class ProxyServer(Server):
         self.remote.log("stopped")
 
 
-# === 24. Terminal output =========================================================================
+# === 26. Terminal output =========================================================================
 # How each command's reply looks to a person. One with no view here is shown as JSON.
 
 COLOURS = {
@@ -8163,23 +8516,16 @@ class ShellCall(Call):
     def report(self, runs: list[Run]) -> None:
         if self.screen:
             room = max(self.screen.size()[1] - 3, 1)
-            shown = sorted(runs, key=lambda run: bool(run.last_outcome))[:room]
+            shown = sorted(runs, key=lambda run: bool(run.outcome))[:room]
             more = [f"... and {len(runs) - room} more"] if len(runs) > room else []
             self.draw(self.screen.layout([self.row(run) for run in shown]) + more)
 
     def row(self, run: Run) -> list[str]:
         ring(run.path("bell"))
-        facts = run.read("summary.json")
-        doing = pick(facts, str, "doing")
-        if facts.get("retrying") and not run.last_outcome:
-            doing = f"retrying: {facts['retrying']}"
-        row = list_row(run)
-        spent = (
-            pick(run.last_outcome, float, "duration_sec")
-            if run.last_outcome
-            else seconds_since(row["startTime"])
-        )
-        name = row["model"] or run.agent
+        facts, row = Facts(run.read("summary.json")), list_row(run)
+        doing = f"retrying: {facts.retrying}" if facts.retrying and not run.outcome else facts.doing
+        spent = (run.outcome.duration_sec or 0) if run.outcome else seconds_since(row["startTime"])
+        name = row["model"] or run.record.agent
         return [str(run.pid), status_of(row), name, brief_duration(spent), doing or row["prompt"]]
 
     def draw(self, lines: list[str]) -> None:
@@ -8189,7 +8535,7 @@ class ShellCall(Call):
             self.drawn = len(lines)
 
 
-# === 25. Command line ============================================================================
+# === 27. Command line ============================================================================
 
 COMMANDS = {operation.command: operation for operation in OPERATIONS if operation.command}
 SERVERS = {
@@ -8230,7 +8576,9 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         if len(values) > 1 and not param.item:
             flag = next(flag for flag in param.flags if flag.startswith("-"))
             raise UsageError(f"{flag} is given twice; keep one.")
-        if (param.never_empty or param.item or param.kind == "flag") and not all(map(str.strip, values)):
+        if (param.never_empty or param.item or param.kind == "flag") and not all(
+            map(str.strip, values)
+        ):
             raise UsageError(f"{param.flags[0]} is empty; give it a value, or leave it out.")
         if values and param.kind == "flag":
             given[param.name] = param.check(values[0], param.flags[0], lenient=False)
