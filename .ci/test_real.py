@@ -1,4 +1,5 @@
-"""Tests on the real agent CLIs, MCP SDKs and Qodalis server. `make test-real` runs them."""
+"""Tests on the real agent CLIs, MCP SDKs and Qodalis server. `make test-real` runs them, with
+those of the two files that are imported for that."""
 
 import contextlib
 import hashlib
@@ -6,94 +7,19 @@ import itertools
 import json
 import os
 import re
-import shutil
+import shlex
 import socket
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import jsonschema
+from real_case import CI, MODELS, TOOLS, Real, mcp, write
+from test_access import ClaudeAccess, CodexAccess, GeminiAccess, OpenCodeAccess  # noqa: F401
+from test_outcomes import NeverAsked, Retries, WhoPays  # noqa: F401
 
-CI = Path(__file__).resolve().parent
-sys.path.insert(0, str(CI.parent))
-from test_ai_cli import LINES, MODERN, ROOT, SCRIPT, UUID, Case, eventually, main  # noqa: E402
-
-TOOLS = Path(os.environ["AI_CLI_TOOLS"])
-MODELS = {
-    "claude": "sonnet",
-    "codex": "gpt-5.5",
-    "gemini": "gemini-2.5-pro",
-    "opencode": "opencode",
-}
-
-
-def mcp(tool, server="ai-cli", **arguments):
-    return f"[[mcp {server} {tool} {json.dumps(arguments)}]]"
-
-
-def write(agent, path):
-    """The directive that makes an agent write a file with its own tool, not a shell."""
-    patch = f"*** Begin Patch\n*** Add File: {path}\n+x\n*** End Patch"
-    whole = json.dumps({"file_path": str(path), "content": "x"})
-    return {
-        "claude": f"[[tool Write {whole}]]",
-        "codex": f"[[shell apply_patch <<EOF\n{patch}\nEOF]]",
-        "gemini": f"[[tool write_file {whole}]]",
-        "opencode": f"[[tool apply_patch {json.dumps({'patchText': patch})}]]",
-    }[agent]
-
-
-class Real(Case):
-    def environment(self):
-        shutil.copytree(os.environ["HOME"], self.home, dirs_exist_ok=True)
-        (self.home / "ai_cli.py").symlink_to(SCRIPT)
-        return {**os.environ, "HOME": str(self.home), "CLAUDE_CODE_MAX_RETRIES": "1"}
-
-    def setUp(self):
-        super().setUp()
-        del self.env["AI_CLI_STATE_DIR"]  # Codex would not pass it to a server
-        self.store = self.home / ".local/state/ai-cli"
-
-    def on_all(self, prompt, *words, over_mcp=False):
-        """Start one run on each CLI. `prompt` may be a function of the agent's name."""
-        prompts = {agent: prompt(agent) if callable(prompt) else prompt for agent in MODELS}
-        if over_mcp:
-            client = self.server()
-            return [
-                client.tool("run", prompt=prompts[a], model=m, workFolder=".")["pid"]
-                for a, m in MODELS.items()
-            ]
-        return [self.start(prompts[agent], "-m", model, *words) for agent, model in MODELS.items()]
-
-    def register(self):
-        """Run the README's lines, as written."""
-        lines = re.findall(r"(?m)^\w+ mcp add .*ai-cli .*$", (ROOT / "README.md").read_text())
-        self.assertEqual({line.split()[0] for line in lines}, set(MODELS))
-        for line in dict.fromkeys(lines):
-            subprocess.run(
-                ["bash", "-c", line],
-                env=self.env,
-                cwd=self.work,
-                check=True,
-                capture_output=True,
-                stdin=subprocess.DEVNULL,
-            )
-
-    def merge(self, name, settings):
-        path = self.home / name
-        path.write_text(json.dumps({**json.loads(path.read_text()), **settings}))
-
-    def processes(self):
-        """Everything that runs with this test's home."""
-        found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            try:
-                if f"\0HOME={self.home}\0".encode() in b"\0" + path.read_bytes():
-                    found.append((path.parent / "cmdline").read_bytes())
-            except OSError:
-                continue
-        return [command for command in found if not command.endswith(b"\0mcp\0")]
+import ai_cli
+from test_ai_cli import LINES, MODERN, UUID, eventually, main
 
 
 class Agents(Real):
@@ -108,7 +34,10 @@ class Agents(Real):
                 results = client.tool("wait", pids=pids, verbose=True)
                 resumed = [
                     client.tool(
-                        "run", prompt="[[turns]]", workFolder=".", session_id=r["session_id"]
+                        "run",
+                        prompt="[[turns]]",
+                        workFolder=str(self.work),
+                        session_id=r["session_id"],
                     )["pid"]
                     for r in results
                 ]
@@ -193,10 +122,9 @@ class Agents(Real):
         eventually(lambda: self.json("result", pids[0]).get("background_tasks"))
         eventually(lambda: self.json("result", pids[1]).get("wakes_at"))
         background, woken = self.json("wait", *pids)
-        self.assertEqual(
-            (background["status"], (self.work / "finished").exists()), ("completed", True)
-        )
-        self.assert_answer(woken, "Awake.")
+        self.assertTrue((self.work / "finished").exists())
+        self.assert_answer(background, "Started.\n\nStarted.")  # the script is played again
+        self.assert_answer(woken, "Asleep.\n\nAwake.")
 
     def test_opencode_is_not_left_to_hang_on_a_foreign_session(self):
         session = self.finish("hi", "-m", "opencode")["session_id"]
@@ -367,7 +295,7 @@ class Delegation(Real):
         clients = [self.server({"AI_CLI_MAX_PARALLEL": "2"}) for _ in "ab"]
         prompt = "[[shell echo in >>turns; sleep 0.2; echo out >>turns]] [[say Done.]]"
         pids = [
-            clients[n % 2].tool("run", prompt=prompt, workFolder=".", model=model)["pid"]
+            clients[n % 2].tool("run", prompt=prompt, workFolder=str(self.work), model=model)["pid"]
             for n, model in enumerate(["haiku", "haiku", "gpt-5.5"] * 13 + ["haiku"])
         ]
         self.json("wait", "--check", *pids)
@@ -419,7 +347,7 @@ async def main(mode, *argv):
     server = StdioServerParameters(command=argv[0], args=argv[1:], env=dict(os.environ))
     async with Client(server, mode=mode) as client:
         await client.list_tools()
-        arguments = {"prompt": "[[say Hello.]]", "workFolder": ".", "wait": True}
+        arguments = {"prompt": "[[say Hello.]]", "workFolder": os.environ["HOME"], "wait": True}
         reply = await client.call_tool("run", arguments)
         print(reply.content[0].text)
 asyncio.run(main(*sys.argv[1:]))
@@ -432,6 +360,28 @@ await client.connect(new StdioClientTransport({ command, args, env: process.env 
 await client.listTools();
 const given = { prompt: "[[say Hello.]]", workFolder: process.env.HOME, wait: true };
 console.log((await client.callTool({ name: "run", arguments: given })).content[0].text);
+await client.close();
+"""
+WAITING_CLIENT = """
+import { writeFileSync } from "node:fs";
+import { Client } from "@modelcontextprotocol/sdk/client/index.js";
+import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
+const [command, ...args] = process.argv.slice(1), workFolder = process.env.HOME;
+const client = new Client({ name: "test", version: "1" });
+await client.connect(new StdioClientTransport({ command, args, env: process.env }));
+async function call(name, given, options) {
+  const reply = await client.callTool({ name, arguments: given }, undefined, options);
+  return JSON.parse(reply.content[0].text);
+}
+const prompt = "[[shell until [ -e go ]; do sleep 0.2; done]] [[say Late.]]";
+const started = await call("run", { prompt, workFolder });
+const early = await Promise.all([
+  call("run", { prompt, workFolder, wait: true }),
+  call("run", { prompt, workFolder, wait: true }, { onprogress() {} }),
+  call("wait", { pids: [started.pid] }).then((results) => results[0]),
+]);
+writeFileSync(`${workFolder}/go`, "");
+console.log(JSON.stringify([early, await call("wait", { pids: early.map((run) => run.pid) })]));
 await client.close();
 """
 
@@ -465,6 +415,31 @@ class Clients(Real):
             )
             self.assert_answer(json.loads(printed), "Hello.")
 
+    def test_the_typescript_sdk_gets_the_pid_of_a_long_run_and_waits_again(self):
+        command = ["node", "--input-type=module", "-e", WAITING_CLIENT, *self.argv("mcp")]
+        printed = subprocess.check_output(command, env=self.env, cwd=TOOLS / "node-sdks")
+        early, late = json.loads(printed)
+        self.assertEqual([(r["status"], r["timed_out"]) for r in early], [("running", True)] * 3)
+        for result in late:
+            self.assert_answer(result, "Late.")
+
+    def test_the_clis_give_the_names_that_we_know_them_by(self):
+        (self.home / "ai_cli.py").unlink()
+        relay = f'tee -a "{self.home}/heard-$$" | {shlex.join(self.argv("mcp"))}'
+        self.put(self.home, {"ai_cli.py": f"import os\nos.execlp('sh', 'sh', '-c', {relay!r})"})
+        self.register()
+        self.json("wait", "--check", *self.on_all(mcp("list_processes")))
+        heard = "".join(path.read_text() for path in self.home.glob("heard-*"))
+        names = re.findall(r'clientInfo": ?\{[^}]*?"name": ?"(.*?)"', heard)
+        self.assertEqual(set(names), {*ai_cli.PATIENT_CLIENTS, "opencode"})
+
+    def test_each_cli_waits_for_longer_than_a_minute(self):
+        self.register()
+        inner = {"prompt": "[[sleep 63]] [[say Late.]]", "model": "haiku", "wait": True}
+        pids = self.on_all(mcp("run", workFolder=str(self.work), **inner))
+        for result in self.json("wait", *pids):
+            self.assertIn('"status":"completed"', result["agentOutput"]["message"], result["agent"])
+
     def test_replies_validate_against_the_schemas(self):
         for path in CI.glob("mcp-schema/*.json"):
             schema, modern = json.loads(path.read_text()), path.stem == "2026-07-28"
@@ -482,7 +457,7 @@ class Clients(Real):
                 "run",
                 _meta={**meta, "progressToken": "t"},
                 prompt="[[sleep 3]]",
-                workFolder=".",
+                workFolder=str(self.work),
                 wait=True,
             )
             checks = [
