@@ -66,7 +66,8 @@ class Server:
         return json.loads(self.text(tool, **arguments))
 
     def run(self, task=":", **arguments):
-        return self.tool("run", **{"prompt": task, "workFolder": ".", "wait": True, **arguments})
+        usual = {"prompt": task, "workFolder": str(HOME), "wait": True}
+        return self.tool("run", **usual | arguments)
 
 
 def agent_server(store):
@@ -235,6 +236,54 @@ def large_logs():
                 row(f"{name}, {size} log", side_by_side(action, rounds=3)[0], "ms")
 
 
+def paging():
+    with agent_server("paging") as server:
+
+        def answering(size, text):
+            line = {"type": "result", "result": text * (size // len(text.encode()))}
+            (HOME / "answer").write_text(json.dumps(line) + "\n")
+            return server.run(f"cat {HOME}/answer; exit")["pid"]
+
+        def read_all(pid):
+            page = server.tool("get_result", pid=pid)
+            while "next_offset" in page:
+                page = server.tool("get_result", pid=pid, offset=page["next_offset"])
+
+        for name, text in (("ASCII", "A line of the answer.\n"), ("non-ASCII", "é✓ 答え\n")):
+            pids = [answering(size, text) for size in (10**6, 10**7)]
+            small, large = side_by_side(*(lambda p=p: read_all(p) for p in pids), rounds=7)
+            row(f"Paging a 10 MB answer, {name} / 1 MB", large, "ms", small, 12)
+
+
+def flood():
+    """The agent writes short lines far faster than they can be read, until it is killed."""
+    line = json.dumps(
+        {"type": "assistant", "message": {"content": [{"type": "text", "text": "x"}]}}
+    )
+    os.mkfifo(ready := HOME / "ready")
+    tasks = {
+        "quiet": f": >{ready}; sleep 600",
+        "flood": f"yes '{line}' | head -c 150000000; : >{ready}; yes '{line}'",
+    }
+    with agent_server("flood") as server:
+
+        def time_to(kill, task):
+            pid = server.run(task, wait=False)["pid"]
+            ready.read_text()
+            spent = milliseconds(lambda: kill(pid))
+            assert server.tool("get_result", pid=pid)["error"]["kind"] == "killed"
+            command("flood", "cleanup", pid)
+            return spent
+
+        for name, kill in {
+            "kill_process": lambda pid: server.text("kill_process", pid=pid),
+            "ai-cli kill": lambda pid: command("flood", "kill", pid),
+        }.items():
+            samples = [[time_to(kill, task) for task in tasks.values()] for _ in range(11)]
+            quiet, loud = map(statistics.median, zip(*samples, strict=True))
+            row(f"{name}, 150 MB behind a flood / quiet", loud, "ms", quiet, 2)
+
+
 def fill_store(store, count):
     """Copies of one real run, a hundred to a work folder."""
     with agent_server(store) as server:
@@ -274,7 +323,7 @@ def many_runs():
     for store, count in (("some", "1,000"), ("many", "10,000")):
         row(
             f"ai-cli cleanup, {count} runs",
-            milliseconds(lambda s=store: command(s, "cleanup")),
+            milliseconds(lambda s=store: command(s, "cleanup", "--force")),
             "ms",
         )
 
@@ -347,7 +396,7 @@ def worktrees():
 
 
 def main():
-    parts = [start_up, proxy, latency, large_logs, many_runs, idle_runs, worktrees]
+    parts = [start_up, proxy, latency, large_logs, paging, flood, many_runs, idle_runs, worktrees]
     try:
         install = ["make", "-s", "install", f"PREFIX={HOME}", f"PYTHON={sys.executable}"]
         subprocess.run(install, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)

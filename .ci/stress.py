@@ -94,7 +94,7 @@ class Load(Stress):
             if number % 5 == 0:
                 result = json.loads(self.cli("run", "--wait", prompt, code=None).out)
             else:
-                pid = client.tool("run", prompt=prompt, workFolder=".")["pid"]
+                pid = client.tool("run", prompt=prompt, workFolder=str(self.work))["pid"]
                 (result,) = clients[number % 2].tool("wait", pids=[pid], timeout=0)
             self.assert_true_result(
                 result, f"answer-{number}", ["killed"] * (result["pid"] in killed)
@@ -106,10 +106,11 @@ class Load(Stress):
                 going = [row["pid"] for row in self.json("ps") if row["status"] == "running"]
                 for pid in going[-1:]:
                     killed.add(pid)
-                    self.assertRegex(self.cli("kill", pid, code=None).err, "^$|No run has")
+                    self.assertRegex(self.cli("kill", pid, code=None).err, r"^$|PID \d+ not found")
                 self.json("cleanup")
 
         pauses = [self.rng.choice([0, 0, 0, 0.05, 0.3, 1]) for _ in range(scaled(1000))]
+        pauses[-1] = 600  # on a busy machine, every other run may end before its kill comes
         with ThreadPoolExecutor(18) as pool:
             meddlers = [pool.submit(meddle) for _ in range(2)]
             try:
@@ -138,7 +139,7 @@ class Faults(Stress):
 
         def kill_server(prompt, moment):
             client = self.server()
-            number = client.begin("run", prompt=prompt, workFolder=".")
+            number = client.begin("run", prompt=prompt, workFolder=str(self.work))
             time.sleep(moment)
             client.process.kill()
             client.close()
@@ -149,7 +150,7 @@ class Faults(Stress):
             """Whichever of the launch's processes is the supervisor by then, however early."""
             tag = f"{prompt} tag"
             client = self.server({"STRESS_TAG": tag})
-            number = client.begin("run", prompt=prompt, workFolder=".")
+            number = client.begin("run", prompt=prompt, workFolder=str(self.work))
             time.sleep(moment)
             for pid in self.processes():
                 with contextlib.suppress(OSError):
@@ -267,17 +268,28 @@ class Faults(Stress):
 
         client = self.server(preexec_fn=cap)
         client.write(b'{"a":"' + b"x" * 10**8 + b'"}\n')
-        self.assertIn("16 MB", client.refusal("run", prompt="x" * 17 * 2**20, workFolder="."))
+        self.assertIn(
+            "16 MB", client.refusal("run", prompt="x" * 17 * 2**20, workFolder=str(self.work))
+        )
         self.assertIn("64 MB", client.received[1]["error"]["message"])
-        self.assertIn("prompt file", client.refusal("run", prompt_file="/dev/zero", workFolder="."))
+        self.assertIn(
+            "prompt file", client.refusal("run", prompt_file="/dev/zero", workFolder=str(self.work))
+        )
         huge = "for n in range(100): raw(b'x' * 10**6)"
         for model in ("sonnet", "codex", "gemini-x", "opencode"):
             prompt = script('raw(\'{"a":"\')', huge, "raw('\"}\\n'); say('after')")
             self.assert_answer(
-                client.tool("run", prompt=prompt, workFolder=".", model=model, wait=True), "after"
+                client.tool(
+                    "run", prompt=prompt, workFolder=str(self.work), model=model, wait=True
+                ),
+                "after",
             )
         result = client.tool(
-            "run", prompt=script(huge, "raw('\\n')"), workFolder=".", model="forge", wait=True
+            "run",
+            prompt=script(huge, "raw('\\n')"),
+            workFolder=str(self.work),
+            model="forge",
+            wait=True,
         )
         last = client.tool("get_result", pid=result["pid"], offset=10**8 - 3)
         self.assert_answer(last, "xxx")
