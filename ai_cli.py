@@ -1270,9 +1270,9 @@ class TextReader(Reader):
 
     def read_stdout(self, line: bytes) -> None:
         text = line.decode(errors="replace").replace("\r\n", "\n")
-        self.read_text(re.sub(ANSI_ESCAPE, "", text) if "\x1b" in text else text)
+        self.read_line(re.sub(ANSI_ESCAPE, "", text) if "\x1b" in text else text)
 
-    def read_text(self, line: str) -> None:
+    def read_line(self, line: str) -> None:
         self.say(line.rstrip("\n"))
         self.add_to_answer(line)
 
@@ -1954,7 +1954,7 @@ class ForgeReader(TextReader):
         super().prepare()
         self.in_turn, self.commands, self.gave_up = False, 0, ""
 
-    def read_text(self, line: str) -> None:
+    def read_line(self, line: str) -> None:
         match = re.match(self.TITLE, line)
         title = match[1].strip() if match else ""
         word, _, detail = title.partition(" ")
@@ -5535,15 +5535,15 @@ def wait_for(
 class Param:
     """One argument. `flags` are its command-line spellings; a capitalised one is positional."""
 
-    KINDS: Json = {  # the JSON Schema, and the words for what is expected
-        "text": ({"type": "string"}, "text"),
-        "prose": ({"type": "string"}, "text"),  # never goes into an argv, so it may hold a NUL
-        "flag": ({"type": "boolean"}, "true or false"),
-        "number": ({"type": "number"}, "a number"),
-        "whole": ({"type": "number"}, "a whole number"),
-        "texts": ({"type": "array", "items": {"type": "string"}}, "a list of texts"),
-        "pid": ({"type": "number"}, "the pid of a run"),
-        "pids": ({"type": "array", "items": {"type": "number"}}, "a list of one or more pids"),
+    KINDS: Json = {  # the JSON Schema, the words for what is expected, and its name in --help
+        "text": ({"type": "string"}, "text", "TEXT"),
+        "prose": ({"type": "string"}, "text", "TEXT"),  # in no argv, so it may hold a NUL
+        "texts": ({"type": "array", "items": {"type": "string"}}, "a list of texts", "TEXT"),
+        "flag": ({"type": "boolean"}, "true or false", ""),
+        "number": ({"type": "number"}, "a number", "N"),
+        "whole": ({"type": "number"}, "a whole number", "N"),
+        "pid": ({"type": "number"}, "the pid of a run", "PID"),
+        "pids": ({"type": "array", "items": {"type": "number"}}, "a list of pids", "PID"),
     }
 
     def __init__(
@@ -5794,7 +5794,7 @@ class Result:
     def agent_output(self, message: str, tools: list[Json]) -> Json:
         output = {
             "message": message if self.answered else None,
-            "session_id": self.facts.session_id,
+            "session_id": self.facts.session_id or None,
             **self.facts.extra,
             **present(tools=tools),
         }
@@ -6183,7 +6183,10 @@ def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
     openWorld=False,
 )
 def kill_run(call: Call, arguments: Json) -> Json:
-    run = find_run(arguments["pid"])
+    return stop_run(find_run(arguments["pid"]))
+
+
+def stop_run(run: Run) -> Json:
     if not settle(run):
         if not run.id:
             raise Error(f"Run {run.pid} belongs to the npm tool; stop it with that tool's kill.")
@@ -6656,82 +6659,7 @@ def act_on_worktree(call: Call, arguments: Json) -> Any:
     return action.perform(call, given)
 
 
-# === 20. Library =================================================================================
-
-
-def called(operation: Operation, given: Json) -> Any:
-    reply = operation.perform(call := Call(), given)
-    call.delivered()
-    return reply
-
-
-def run(
-    prompt: str | None = None,
-    *,
-    prompt_file: str | None = None,
-    cwd: str | os.PathLike[str] | None = None,
-    model: str | None = None,
-    reasoning_effort: str | None = None,
-    session_id: str | None = None,
-    follow_up: int | None = None,
-    review: int | None = None,
-    access: str | None = None,
-    worktree: bool | None = None,
-    base: str | None = None,
-    max_seconds: float | None = None,
-    idle_seconds: float | None = None,
-    wait: bool = False,
-) -> dict[str, Any]:
-    """Start a run as the MCP tool does, in the current folder by default. Raises Error."""
-    given = dict(locals())
-    folder = given.pop("cwd") or (None if follow_up or review else ".")
-    return dict(called(start_run, {**given, "workFolder": folder and os.fspath(folder)}))
-
-
-def wait(
-    pids: Sequence[int], *, timeout: float = 180, any: bool = False, verbose: bool = False
-) -> list[dict[str, Any]]:
-    """Wait for runs and return their results. A timeout of 0 is no limit."""
-    given = {"pids": pids, "timeout": timeout, "any": any, "verbose": verbose}
-    return list(called(wait_for_runs, given))
-
-
-def result(pid: int, *, verbose: bool = False) -> dict[str, Any]:
-    """Return a run's result as it stands."""
-    return dict(called(get_result, {"pid": pid, "verbose": verbose}))
-
-
-def kill(pid: int) -> dict[str, Any]:
-    """Stop a run, and return when its processes are gone."""
-    return dict(called(kill_run, {"pid": pid}))
-
-
-def diff(pid: int, *, paths: Sequence[str] = (), stat: bool = False) -> dict[str, Any]:
-    """Return the work in a run's worktree that is not applied yet."""
-    return dict(called(diff_worktree, dict(locals())))
-
-
-def apply(
-    pid: int, *, force: bool = False, markers: bool = False, branch: str | None = None
-) -> dict[str, Any]:
-    """Merge the work in a run's worktree into the user's files, all or nothing."""
-    return dict(called(apply_worktree, dict(locals())))
-
-
-def undo(pid: int, *, markers: bool = False) -> dict[str, Any]:
-    """Take back a worktree's last apply."""
-    return dict(called(undo_worktree, dict(locals())))
-
-
-def discard(
-    pids: int | Sequence[int] | None = None, *, force: bool = False, landed: bool = False
-) -> dict[str, Any]:
-    """Free worktrees, and save their work until cleanup."""
-    given = {"pids": [pids] if isinstance(pids, int) else pids, "force": force, "landed": landed}
-    return dict(called(discard_worktrees, given))
-
-
-# === 21. JSON-RPC and MCP ========================================================================
+# === 20. JSON-RPC and MCP ========================================================================
 # A tools server on two byte streams, for both eras of the protocol.
 
 MODERN = "2026-07-28"  # stateless: each request names its revision
@@ -7060,7 +6988,7 @@ class Server:
             self.notify("notifications/tools/list_changed", {"_meta": meta})
 
 
-# === 22. Agent server ============================================================================
+# === 21. Agent server ============================================================================
 
 REPLY_BYTES = 32_000
 SHORT_WAIT_SECONDS = 50
@@ -7139,7 +7067,7 @@ def describe_tool(operation: Operation) -> Json:
     return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
 
 
-# === 23. Qodalis settings ========================================================================
+# === 22. Qodalis settings ========================================================================
 
 MCP_PATH = "/api/qcli/mcp"
 SESSIONS_PATH = "/api/v1/qcli/sessions"
@@ -7319,7 +7247,7 @@ def load_proxy_config(
     return ProxyConfig(with_env_file(os.environ if env is None else env, env_file))
 
 
-# === 24. Qodalis client ==========================================================================
+# === 23. Qodalis client ==========================================================================
 
 TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
@@ -7733,185 +7661,15 @@ class Rejections:
         )
 
 
-class RemoteServer:
-    """A Qodalis server's tools. It connects on first use, and threads may share it.
+class Account:
+    """Signing in: the token, the requests that carry it, and the secrets to keep out of replies."""
 
-    Its methods raise RemoteError, or RpcError for a JSON-RPC error from the server.
-    """
-
-    def __init__(self, config: ProxyConfig, log: Callable[[str], None] = log) -> None:
+    def __init__(self, config: ProxyConfig, log: Callable[[str], None]) -> None:
         self.config, self.log = config, log
         self.token = config.token
         self.secrets = {config.token, config.password, config.password.strip()}
-        self.closed = False
-        self.session: Json | None = None  # token, id and revision
-        self.instructions = ""
-        self.tools: list[Json] | None = None
-        self.tools_expire = 0.0
-        self.on_tools_changed: Callable[[list[Json] | None], None] | None = None  # None: unread
         self.sign_in_refusal: tuple[RemoteError, float] | None = None  # and until when it holds
-        self.ids = itertools.count(1)
-        self.connecting, self.listing = SharedAttempt(), SharedAttempt()
         self.pool, self.rejections = Pool(config), Rejections(config)
-
-    def list_tools(self, refresh: bool = False) -> list[dict[str, Any]]:
-        if refresh or self.tools is None or time.monotonic() > self.tools_expire:
-            return self.listing(self.fetch_tools)
-        return self.tools
-
-    def find_tool(self, name: str, refresh: bool = False) -> dict[str, Any] | None:
-        self.list_tools(refresh or not self.cached_tool(name))
-        return self.cached_tool(name)
-
-    def cached_tool(self, name: str) -> Json | None:
-        return next((tool for tool in self.tools or [] if tool["name"] == name), None)
-
-    def call_tool(
-        self, name: str, arguments: dict[str, Any] | None = None, request: Request | None = None
-    ) -> dict[str, Any]:
-        """Call a tool. `request` is a client's, whose progress and cancellation are passed on."""
-        hints = dig(self.cached_tool(name), "annotations")
-        repeatable = dig(hints, "readOnlyHint") is True or dig(hints, "idempotentHint") is True
-        meta = {k: v for k, v in request.meta.items() if not k.startswith(META)} if request else {}
-        params = {"name": name, "arguments": arguments or {}, **present(_meta=meta)}
-        try:
-            result = self.ask("tools/call", params, repeatable, request)
-        except RpcError as error:
-            if re.search(r"(?i)unknown tool|tool .*not found", str(error)):
-                self.tools_expire = 0
-            raise
-        return dict(self.redact(result)) if result.get("isError") else result
-
-    def close(self) -> None:
-        """End the session and sign out, taking 2 s at most."""
-        self.closed = True
-        start_thread(self.say_goodbye).join(2)
-
-    def say_goodbye(self) -> None:
-        session, token = self.session or {}, self.token
-        self.session, self.token = None, self.config.token
-        endings = {MCP_PATH: session} if session.get("id") else {}
-        if self.config.user and token:
-            endings[f"{SESSIONS_PATH}/current"] = {"token": token}
-        for path, credentials in endings.items():
-            with suppress(RemoteError, Refused), Exchange(self.pool) as exchange:
-                self.send(exchange, "DELETE", path, credentials)
-        self.pool.empty()
-
-    def redact(self, value: Any) -> Any:
-        """Hide our secrets in what the server says of a failure, in case it quotes them."""
-        if isinstance(value, dict):
-            # MCP's own short keys and block types stay, even if the password is "text".
-            return {
-                self.redact(k) if len(k) > 12 else k: v if k == "type" else self.redact(v)
-                for k, v in value.items()
-            }
-        if isinstance(value, list):
-            return [self.redact(item) for item in value]
-        if isinstance(value, str):
-            for secret in sorted(self.secrets - {""}, key=len, reverse=True):
-                value = value.replace(secret, "[hidden]")
-                value = value.replace(json.dumps(secret)[1:-1], "[hidden]")
-        return value
-
-    def send(
-        self, exchange: Exchange, method: str, path: str, session: Json, body: bytes | None = None
-    ) -> None:
-        headers = {
-            "Accept": "application/json, text/event-stream",
-            "User-Agent": f"ai-cli/{__version__}",
-            "Content-Type": body and "application/json",
-            "Authorization": session.get("token") and f"Bearer {session['token']}",
-            "Mcp-Session-Id": session.get("id"),
-            "MCP-Protocol-Version": session.get("revision"),
-            "Last-Event-ID": session.get("last_event"),
-        }
-        status = exchange.request(method, self.config.url + path, present(**headers), body)
-        if status >= 400:
-            said: Json = {}
-            with suppress(OSError):
-                said = parse_object(exchange.read())
-            details = [pick(said, str, key) for key in ("error", "detail", "message")]
-            detail = next(filter(None, details), pick(said, str, "error", "message"))
-            raise Refused(status, one_line(self.redact(detail), 300), session)
-
-    def fetch_tools(self) -> list[Json]:
-        tools: list[Json] = []
-        cursors: list[str] = []
-        deadline = time.monotonic() + self.config.request_timeout / 1000  # for all the pages
-        while len(cursors) < MOST_PAGES:
-            page = self.ask(
-                "tools/list",
-                {"cursor": cursors[-1]} if cursors else {},
-                deadline=deadline if cursors else 0,
-            )
-            tools += [tool for tool in pick(page, list, "tools") if pick(tool, str, "name")]
-            if not isinstance(cursor := page.get("nextCursor"), str) or cursor in cursors:
-                break
-            cursors.append(cursor)
-        tools = list({tool["name"]: tool for tool in tools}.values())  # a looping list repeats
-        self.tools = tools
-        self.tools_expire = time.monotonic() + TOOLS_TTL_SECONDS
-        if self.on_tools_changed:
-            self.on_tools_changed(tools)
-        return tools
-
-    def ask(
-        self,
-        method: str,
-        params: Json,
-        repeatable: bool = True,
-        request: Request | None = None,
-        deadline: float = 0,
-    ) -> Json:
-        """Make a request, mending each of three things at most once: the connection, the sign-in
-        and the session. It is sent again only if it cannot have run, or may safely run twice."""
-        mended = set()
-        while not self.closed:
-            try:
-                session = self.session or self.connecting(self.connect)
-                return self.rpc(session, method, params, repeatable, request, deadline)
-            except Dropped as error:
-                self.session, fault = None, "connection"
-                self.pool.empty()
-                if fault in mended:
-                    raise
-                self.log(f"retrying after {error.reason}")
-            except Refused as error:
-                expired = error.status == 404 and error.session.get("id")
-                fault = "sign-in" if error.status == 401 and self.config.user else ""
-                fault = "session" if expired else fault
-                if not fault or fault in mended:
-                    raise self.explain_refusal(error) from None
-                self.forget(error.session, with_token=fault == "sign-in")
-            mended.add(fault)
-        raise RemoteError("cancelled", "The client was closed; make a new one.")
-
-    def forget(self, session: Json, with_token: bool) -> None:
-        """Drop what has expired, unless another thread has already replaced it."""
-        with self.connecting.lock:
-            if with_token and self.token == session.get("token"):
-                self.token, self.session = "", None
-            elif self.session is session:
-                self.session = None
-
-    def connect(self) -> Json:
-        if self.session:
-            return self.session
-        if self.config.user and not self.token:
-            self.token = self.sign_in()
-        session: Json = {"token": self.token}
-        client = {"name": "ai-cli", "version": __version__}
-        params = {"protocolVersion": LEGACY[0], "capabilities": {}, "clientInfo": client}
-        opened = self.rpc(session, "initialize", params)
-        if (revision := opened.get("protocolVersion")) not in LEGACY:
-            problem = f"{self.config.url} speaks MCP {quote(self.redact(revision))}"
-            raise RemoteError("http", f"{problem}, which this proxy does not; update ai_cli.py.")
-        session["revision"] = revision
-        self.tell(session, {"method": "notifications/initialized"})
-        self.instructions, self.session = pick(opened, str, "instructions"), session
-        self.log(f"connected to {self.config.url}")
-        return session
 
     def sign_in(self) -> str:
         config = self.config
@@ -7935,6 +7693,43 @@ class RemoteServer:
         self.secrets.add(token)
         self.log(f"signed in as {config.user}")
         return token
+
+    def send(
+        self, exchange: Exchange, method: str, path: str, session: Json, body: bytes | None = None
+    ) -> None:
+        headers = {
+            "Accept": "application/json, text/event-stream",
+            "User-Agent": f"ai-cli/{__version__}",
+            "Content-Type": body and "application/json",
+            "Authorization": session.get("token") and f"Bearer {session['token']}",
+            "Mcp-Session-Id": session.get("id"),
+            "MCP-Protocol-Version": session.get("revision"),
+            "Last-Event-ID": session.get("last_event"),
+        }
+        status = exchange.request(method, self.config.url + path, present(**headers), body)
+        if status >= 400:
+            said: Json = {}
+            with suppress(OSError):
+                said = parse_object(exchange.read())
+            details = [pick(said, str, key) for key in ("error", "detail", "message")]
+            detail = next(filter(None, details), pick(said, str, "error", "message"))
+            raise Refused(status, one_line(self.redact(detail), 300), session)
+
+    def redact(self, value: Any) -> Any:
+        """Hide our secrets in what the server says of a failure, in case it quotes them."""
+        if isinstance(value, dict):
+            # MCP's own short keys and block types stay, even if the password is "text".
+            return {
+                self.redact(k) if len(k) > 12 else k: v if k == "type" else self.redact(v)
+                for k, v in value.items()
+            }
+        if isinstance(value, list):
+            return [self.redact(item) for item in value]
+        if isinstance(value, str):
+            for secret in sorted(self.secrets - {""}, key=len, reverse=True):
+                value = value.replace(secret, "[hidden]")
+                value = value.replace(json.dumps(secret)[1:-1], "[hidden]")
+        return value
 
     def explain_sign_in(self, refusal: Refused) -> RemoteError:
         url, user, status = self.config.url, quote(self.config.user), refusal.status
@@ -7974,10 +7769,93 @@ class RemoteServer:
             )
         return RemoteError("http", f"{said}; see the server's log.")
 
+
+class Channel:
+    """MCP requests to the server, on a session that is opened, and mended, as they need it."""
+
+    def __init__(self, account: Account, on_tools_changed: Callable[[], None]) -> None:
+        self.account, self.on_tools_changed = account, on_tools_changed
+        self.config, self.log, self.pool = account.config, account.log, account.pool
+        self.closed = False
+        self.session: Json | None = None  # token, id and revision
+        self.instructions = ""
+        self.ids = itertools.count(1)
+        self.connecting = SharedAttempt()
+
+    def ask(
+        self,
+        method: str,
+        params: Json,
+        repeatable: bool = True,
+        request: Request | None = None,
+        deadline: float = 0,
+    ) -> Json:
+        """Make a request, mending each of three things at most once: the connection, the sign-in
+        and the session. It is sent again only if it cannot have run, or may safely run twice."""
+        mended = set()
+        while not self.closed:
+            try:
+                session = self.session or self.connecting(self.connect)
+                return self.rpc(session, method, params, repeatable, request, deadline)
+            except Dropped as error:
+                self.session, fault = None, "connection"
+                self.pool.empty()
+                if fault in mended:
+                    raise
+                self.log(f"retrying after {error.reason}")
+            except Refused as error:
+                expired = error.status == 404 and error.session.get("id")
+                fault = "sign-in" if error.status == 401 and self.config.user else ""
+                fault = "session" if expired else fault
+                if not fault or fault in mended:
+                    raise self.account.explain_refusal(error) from None
+                self.forget(error.session, with_token=fault == "sign-in")
+            mended.add(fault)
+        raise RemoteError("cancelled", "The client was closed; make a new one.")
+
+    def forget(self, session: Json, with_token: bool) -> None:
+        """Drop what has expired, unless another thread has already replaced it."""
+        with self.connecting.lock:
+            if with_token and self.account.token == session.get("token"):
+                self.account.token, self.session = "", None
+            elif self.session is session:
+                self.session = None
+
+    def connect(self) -> Json:
+        if self.session:
+            return self.session
+        if self.config.user and not self.account.token:
+            self.account.token = self.account.sign_in()
+        session: Json = {"token": self.account.token}
+        client = {"name": "ai-cli", "version": __version__}
+        params = {"protocolVersion": LEGACY[0], "capabilities": {}, "clientInfo": client}
+        opened = self.rpc(session, "initialize", params)
+        if (revision := opened.get("protocolVersion")) not in LEGACY:
+            problem = f"{self.config.url} speaks MCP {quote(self.account.redact(revision))}"
+            raise RemoteError("http", f"{problem}, which this proxy does not; update ai_cli.py.")
+        session["revision"] = revision
+        self.tell(session, {"method": "notifications/initialized"})
+        self.instructions, self.session = pick(opened, str, "instructions"), session
+        self.log(f"connected to {self.config.url}")
+        return session
+
+    def say_goodbye(self) -> None:
+        session, token = self.session or {}, self.account.token
+        self.session, self.account.token = None, self.config.token
+        endings = {MCP_PATH: session} if session.get("id") else {}
+        if self.config.user and token:
+            endings[f"{SESSIONS_PATH}/current"] = {"token": token}
+        for path, credentials in endings.items():
+            with suppress(RemoteError, Refused), Exchange(self.pool) as exchange:
+                self.account.send(exchange, "DELETE", path, credentials)
+        self.pool.empty()
+
     def tell(self, session: Json, message: Json) -> None:
         """Send a message that has no answer."""
         with Exchange(self.pool) as exchange:
-            self.send(exchange, "POST", MCP_PATH, session, compact({"jsonrpc": "2.0", **message}))
+            self.account.send(
+                exchange, "POST", MCP_PATH, session, compact({"jsonrpc": "2.0", **message})
+            )
             exchange.read()
 
     def rpc(
@@ -8001,7 +7879,7 @@ class RemoteServer:
                     lambda cancel: self.cancel(exchange, session, number) if cancel else None
                 )
             with exchange:
-                self.send(exchange, "POST", MCP_PATH, session, body)
+                self.account.send(exchange, "POST", MCP_PATH, session, body)
                 given = exchange.header("Mcp-Session-Id")
                 if method == "initialize" and re.fullmatch(r"[!-~]+", given):
                     session["id"] = given
@@ -8018,7 +7896,7 @@ class RemoteServer:
         if isinstance(error, Dropped):
             problem = f"The connection to {self.config.url} broke mid-call ({error.reason})."
             return RemoteError("unknown-outcome", f"{problem} {UNKNOWN_OUTCOME}")
-        cause = self.explain_refusal(error) if isinstance(error, Refused) else error
+        cause = self.account.explain_refusal(error) if isinstance(error, Refused) else error
         return RemoteError(cause.kind, f"{cause} {UNKNOWN_OUTCOME}")
 
     def cancel(self, exchange: Exchange, session: Json, number: int) -> None:
@@ -8035,7 +7913,7 @@ class RemoteServer:
     def unwrap(self, reply: Json) -> Json:
         if isinstance(reply.get("result"), dict):
             return pick(reply, dict, "result")
-        if error := self.redact(clip(pick(reply, dict, "error"))):
+        if error := self.account.redact(clip(pick(reply, dict, "error"))):
             code = pick(error, int, "code") or INTERNAL
             raise RpcError(code, pick(error, str, "message"), error.get("data"))
         raise RemoteError("http", f"{self.config.url} sent no MCP answer; check QCLI_URL.")
@@ -8075,7 +7953,9 @@ class RemoteServer:
                 raise TimeoutError
             time.sleep(pause)
             try:
-                self.send(exchange, "GET", MCP_PATH, {**session, "last_event": last.decode()})
+                self.account.send(
+                    exchange, "GET", MCP_PATH, {**session, "last_event": last.decode()}
+                )
             except Refused as refusal:  # to be mended by asking again only if that is safe
                 raise ConnectionError(f"resuming the stream got {refusal.status}") from None
             finally:
@@ -8092,12 +7972,85 @@ class RemoteServer:
             if dig(message, "params", "progressToken") == request.token:
                 request.progress(pick(message, dict, "params"))
         elif message["method"] == "notifications/tools/list_changed":
-            self.tools_expire = 0
-            if self.on_tools_changed:
-                self.on_tools_changed(None)
+            self.on_tools_changed()
 
 
-# === 25. Qodalis proxy ===========================================================================
+class RemoteServer:
+    """A Qodalis server's tools. It connects on first use, and threads may share it.
+
+    Its methods raise RemoteError, or RpcError for a JSON-RPC error from the server.
+    """
+
+    def __init__(self, config: ProxyConfig, log: Callable[[str], None] = log) -> None:
+        self.config, self.log = config, log
+        self.account = Account(config, log)
+        self.channel = Channel(self.account, self.expire_tools)
+        self.tools: list[Json] | None = None
+        self.tools_expire = 0.0
+        self.on_tools_changed: Callable[[list[Json] | None], None] | None = None  # None: unread
+        self.listing = SharedAttempt()
+
+    def expire_tools(self) -> None:
+        self.tools_expire = 0
+        if self.on_tools_changed:
+            self.on_tools_changed(None)
+
+    def list_tools(self, refresh: bool = False) -> list[dict[str, Any]]:
+        if refresh or self.tools is None or time.monotonic() > self.tools_expire:
+            return self.listing(self.fetch_tools)
+        return self.tools
+
+    def fetch_tools(self) -> list[Json]:
+        tools: list[Json] = []
+        cursors: list[str] = []
+        deadline = time.monotonic() + self.config.request_timeout / 1000  # for all the pages
+        while len(cursors) < MOST_PAGES:
+            page = self.channel.ask(
+                "tools/list",
+                {"cursor": cursors[-1]} if cursors else {},
+                deadline=deadline if cursors else 0,
+            )
+            tools += [tool for tool in pick(page, list, "tools") if pick(tool, str, "name")]
+            if not isinstance(cursor := page.get("nextCursor"), str) or cursor in cursors:
+                break
+            cursors.append(cursor)
+        tools = list({tool["name"]: tool for tool in tools}.values())  # a looping list repeats
+        self.tools = tools
+        self.tools_expire = time.monotonic() + TOOLS_TTL_SECONDS
+        if self.on_tools_changed:
+            self.on_tools_changed(tools)
+        return tools
+
+    def find_tool(self, name: str, refresh: bool = False) -> dict[str, Any] | None:
+        self.list_tools(refresh or not self.cached_tool(name))
+        return self.cached_tool(name)
+
+    def cached_tool(self, name: str) -> Json | None:
+        return next((tool for tool in self.tools or [] if tool["name"] == name), None)
+
+    def call_tool(
+        self, name: str, arguments: dict[str, Any] | None = None, request: Request | None = None
+    ) -> dict[str, Any]:
+        """Call a tool. `request` is a client's, whose progress and cancellation are passed on."""
+        hints = dig(self.cached_tool(name), "annotations")
+        repeatable = dig(hints, "readOnlyHint") is True or dig(hints, "idempotentHint") is True
+        meta = {k: v for k, v in request.meta.items() if not k.startswith(META)} if request else {}
+        params = {"name": name, "arguments": arguments or {}, **present(_meta=meta)}
+        try:
+            result = self.channel.ask("tools/call", params, repeatable, request)
+        except RpcError as error:
+            if re.search(r"(?i)unknown tool|tool .*not found", str(error)):
+                self.tools_expire = 0
+            raise
+        return dict(self.account.redact(result)) if result.get("isError") else result
+
+    def close(self) -> None:
+        """End the session and sign out, taking 2 s at most."""
+        self.channel.closed = True
+        start_thread(self.channel.say_goodbye).join(2)
+
+
+# === 24. Qodalis proxy ===========================================================================
 
 
 class ProxyServer(Server):
@@ -8129,7 +8082,7 @@ class ProxyServer(Server):
             f"These tools run on the Qodalis CLI server at {self.config.url}. Call server_info "
             f"first. Read-only mode is {'on' if self.config.read_only else 'off'}. After an outage "
             "a call can be repeated, unless its error says that it may have run.\n\n"
-            f"{self.remote.instructions}"
+            f"{self.remote.channel.instructions}"
         ).strip()
 
     def list_tools(self, request: Request) -> Json:
@@ -8139,7 +8092,7 @@ class ProxyServer(Server):
             self.listed = []  # so that the client hears when there are some
             raise
         # The client had our instructions before we connected and learned the server's.
-        meta = present(instructions=self.remote.instructions)
+        meta = present(instructions=self.remote.channel.instructions)
         return {"tools": tools, **present(_meta=meta)}
 
     def call_tool(self, request: Request, name: str, arguments: Json) -> Json:
@@ -8157,8 +8110,8 @@ class ProxyServer(Server):
         self.remote.log("stopped")
 
 
-# === 26. Terminal output =========================================================================
-# How each command's reply looks to a person. One with no view here is shown as JSON.
+# === 25. Terminal output =========================================================================
+# How each command's reply looks to a person.
 
 COLOURS = {
     "completed": "32",
@@ -8398,6 +8351,10 @@ def show_events(out: Screen, events: Iterable[Json]) -> None:
                 out.line(f"  failed{code}", "failed")
 
 
+def view_events(out: Screen, err: Screen, events: Iterable[Json]) -> None:
+    show_events(out, events)
+
+
 def view_peek(out: Screen, err: Screen, peeked: Json) -> None:
     for one in peeked["processes"]:
         out.line(f"── {one['pid']} {one['agent'] or '?'} {status_of(one)}", one["status"])
@@ -8473,22 +8430,6 @@ def view_models(out: Screen, err: Screen, reply: Json) -> None:
     view_aliases(out, err, reply)
 
 
-VIEWS: dict[str, Callable[[Screen, Screen, Any], None]] = {
-    "run": view_result,
-    "result": view_result,
-    "wait": view_results,
-    "ps": view_runs,
-    "peek": view_peek,
-    "diff": view_diff,
-    "doctor": view_doctor,
-    "models": view_models,
-    "alias": view_aliases,
-    "cleanup": view_cleanup,
-    **dict.fromkeys(("kill", "apply", "undo", "discard"), view_message),
-    "logs": lambda out, err, events: show_events(out, events),
-}
-
-
 def mention_unread_input() -> None:
     """With a prompt we never read stdin, because a loop or a git hook may own it."""
     with suppress(OSError, ValueError):
@@ -8501,16 +8442,31 @@ class ShellCall(Call):
 
     tick = 0.25
 
-    def __init__(self, screen: Screen | None, announce: Screen | None) -> None:
+    def __init__(self, out: Screen, err: Screen) -> None:
         super().__init__()
-        self.screen, self.announce = screen, announce
-        self.run: Run | None = None
+        self.out, self.err = out, err
+        self.screen: Screen | None = None  # for the status lines
         self.drawn = 0
+        self.is_quiet = False  # only the pid of a new run is printed
+        self.new_runs: list[Run] = []
+        self.interrupted: Callable[[], str] | None = None  # what to do about a signal that came
+
+    def wait_visibly(self, on_signal: Callable[[], str], *names: str) -> None:
+        """A signal does not raise an exception: one in mid-launch would leave a run unkilled."""
+
+        def note(*_: object) -> None:
+            self.interrupted = on_signal
+            self.interrupt(cancel=True)
+
+        self.screen = self.err if self.err.is_capable else None
+        for number in {signal.SIGINT, *fatal_signals()}:
+            if signal.Signals(number).name in names:
+                signal.signal(number, note)
 
     def started(self, run: Run) -> None:
-        self.run = run
-        if self.announce:
-            self.announce.line(str(run.pid))
+        self.new_runs.append(run)
+        if self.is_quiet:
+            self.out.line(str(run.pid))
         mention_unread_input()
 
     def report(self, runs: list[Run]) -> None:
@@ -8535,19 +8491,13 @@ class ShellCall(Call):
             self.drawn = len(lines)
 
 
-# === 27. Command line ============================================================================
+# === 26. Command line ============================================================================
 
-COMMANDS = {operation.command: operation for operation in OPERATIONS if operation.command}
-SERVERS = {
-    "mcp": "Serve these commands as MCP tools on stdio.",
-    "proxy": "Serve a Qodalis CLI server's tools on stdio.",
-}
-PROGRAM_MODES = {"ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' names
 OUTPUT_FLAGS = (
     Param("json", "flag", "Print JSON, as when the output is piped."),
     Param("text", "flag", "Print for a person, as on a terminal."),
-    Param("help", "flag", "Print this help.", "--help -h"),
 )
+HELP = Param("help", "flag", "Print this help.", "--help -h")
 PROXY_FLAGS = (
     Param(
         "env_file", "text", "Read settings from this file; the environment wins.", never_empty=True
@@ -8557,10 +8507,6 @@ PROXY_FLAGS = (
     *OUTPUT_FLAGS,
 )
 EXIT_FAILED, EXIT_USAGE, EXIT_TIMED_OUT, EXIT_INTERRUPTED = 1, 2, 124, 130
-
-
-def shell_params(command: str) -> list[Param]:
-    return [*COMMANDS[command].params_for("shell"), *OUTPUT_FLAGS]
 
 
 def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json:
@@ -8635,90 +8581,117 @@ def read_stdin() -> str:
     return data.decode("utf-8-sig", "surrogateescape")  # the plan refuses bad bytes, and too many
 
 
-def print_overview(out: Screen, prefix: str) -> None:
-    out.wrapped("", f"Run coding agents in the background: {AGENT_TITLES}.")
-    out.line("\nUsage: ai-cli COMMAND [OPTIONS]\n")
-    about = {name: operation.shell_about for name, operation in COMMANDS.items()}
-    for name, text in {**about, **SERVERS}.items():
-        if name.startswith(prefix):
-            out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", text)[0])
-    out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
-    out.line("Each command takes --help. Agents have approvals off, unless given --access.")
-
-
-def print_help(out: Screen, command: str, about: str, params: Sequence[Param]) -> None:
-    places = [
-        p.flags[0] if p.required else f"[{p.flags[0]}]" for p in params if p.flags[0].isupper()
-    ]
-    out.line(f"Usage: ai-cli {' '.join([command, *places])} [OPTIONS]\n")
-    out.wrapped("", about)
-    out.line("")
-    for param in params:
-        if flags := [flag for flag in param.flags if flag.startswith("-")]:
-            names = ", ".join([*(flag for flag in flags if len(flag) == 2), flags[0]])
-            value = {
-                "flag": "",
-                "text": "TEXT",
-                "prose": "TEXT",
-                "texts": "TEXT",
-                "pid": "PID",
-            }.get(param.kind, "N")
-            choices = f"One of {', '.join(param.choices)}. " if param.choices else ""
-            about = choices + param.shell_about
-            out.wrapped(f"  {f'{names} {value}':<24} ", about)
-
-
-def prompt_from_stdin() -> str:
-    if not sys.stdin or sys.stdin.isatty():
-        raise UsageError('The prompt is missing; write ai-cli run "the task", or pipe it in.')
-    return read_stdin()
-
-
 def wants_json(given: Json, text_by_default: bool) -> bool:
     return bool(given.get("json") or not (given.get("text") or text_by_default))
 
 
-def run_command(command: str, given: Json, out: Screen, err: Screen) -> int:
-    view = VIEWS.get(command.split()[0])
-    as_json = wants_json(given, out.is_terminal or command in ("logs", "diff"))
-    given = {name: value for name, value in given.items() if name not in ("json", "text")}
-    quiet, waiting = given.get("quiet"), command == "wait" or given.get("wait")
-    call = ShellCall(err if waiting and err.is_capable else None, out if quiet else None)
-    if command == "run":
-        prepare_run(call, given)
-    try:
-        reply = COMMANDS[command].perform(call, given, "shell")
-    except KeyboardInterrupt:
-        call.draw([])
-        if command == "wait":
-            err.line("Stopped waiting; the runs go on.", "dim")
-        raise
-    finally:
-        call.draw([])
-    if call.run and call.hurried:
-        err.line(f"{call.run.pid}: {kill(call.run.pid)['message']}")
-        return EXIT_INTERRUPTED
-    if view and not as_json and not quiet:
-        view(out, err, reply)
-    elif not quiet:
-        for value in reply if command == "logs" else [reply]:
-            out.json(value, indent=None if command == "logs" else 2)
-    if not quiet:
-        call.delivered()
-    results = (reply if command == "wait" else [reply]) if waiting else []
-    if any(result.get("timed_out") for result in results):
-        return EXIT_TIMED_OUT
-    failed = any(result["status"] == "failed" for result in results)
-    return EXIT_FAILED if failed and (given.get("check") or command == "run") else 0
+class Command:
+    """A row of COMMANDS: something that the shell can ask for. `main` returns its exit code."""
+
+    def __init__(
+        self,
+        name: str,
+        about: str,
+        params: Sequence[Param],
+        main: Callable[[Json, Screen, Screen], int],
+        settings: Mapping[str, str] = {},
+    ) -> None:
+        self.name, self.about, self.params = name, about, [*params, HELP]
+        self.main, self.settings = main, settings
+
+    def print_help(self, out: Screen) -> None:
+        loose = [param for param in self.params if param.flags[0].isupper()]
+        places = (p.flags[0] if p.required else f"[{p.flags[0]}]" for p in loose)
+        out.line(f"Usage: ai-cli {' '.join([self.name, *places])} [OPTIONS]\n")
+        out.wrapped("", self.about)
+        out.line("")
+        for param in self.params:
+            if flags := [flag for flag in param.flags if flag.startswith("-")]:
+                names = ", ".join([*(flag for flag in flags if len(flag) == 2), flags[0]])
+                choices = f"One of {', '.join(param.choices)}. " if param.choices else ""
+                head = f"{names} {Param.KINDS[param.kind][2]}"
+                out.wrapped(f"  {head:<24} ", choices + param.shell_about)
+        if self.settings:
+            out.line("\nSettings (QODALIS_CLI_ may stand for QCLI_):")
+        for name, about in self.settings.items():
+            out.wrapped(f"  QCLI_{name:<20}", about)
+
+
+class OperationCommand(Command):
+    """An operation at the shell.
+
+    `prepare` may add to its arguments and set up signals. `exit_code` judges its reply. It prints
+    text when piped if `is_text`, and its reply is a stream of lines if `is_stream`.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        view: Callable[[Screen, Screen, Any], None],
+        prepare: Callable[[ShellCall, Json], None] | None = None,
+        exit_code: Callable[[Json, Any], int] | None = None,
+        is_text: bool = False,
+        is_stream: bool = False,
+    ) -> None:
+        params = [*operation.params_for("shell"), *OUTPUT_FLAGS]
+        super().__init__(operation.command, operation.shell_about, params, self.perform)
+        self.operation, self.view, self.prepare, self.exit_code = (
+            operation,
+            view,
+            prepare,
+            exit_code,
+        )
+        self.is_text, self.is_stream = is_text, is_stream
+
+    def perform(self, given: Json, out: Screen, err: Screen) -> int:
+        as_json, call = wants_json(given, out.is_terminal or self.is_text), ShellCall(out, err)
+        given = {name: value for name, value in given.items() if name not in ("json", "text")}
+        if self.prepare:
+            self.prepare(call, given)
+        try:
+            reply = self.operation.perform(call, given, "shell")
+        finally:
+            call.draw([])
+        if call.interrupted:
+            err.line(call.interrupted(), "dim")
+            return EXIT_INTERRUPTED
+        if not call.is_quiet:
+            self.show(reply, as_json, out, err)
+            call.delivered()
+        return self.exit_code(given, reply) if self.exit_code else 0
+
+    def show(self, reply: Any, as_json: bool, out: Screen, err: Screen) -> None:
+        if not as_json:
+            return self.view(out, err, reply)
+        for value in reply if self.is_stream else [reply]:
+            out.json(value, indent=None if self.is_stream else 2)
+        return None
 
 
 def prepare_run(call: ShellCall, given: Json) -> None:
+    def kill_it() -> str:
+        return "".join(f"{run.pid}: {stop_run(run)['message']}" for run in call.new_runs)
+
     if not given.get("workFolder") and not given.keys() & {"follow_up", "review"}:
         given["workFolder"] = "."
     if not given.keys() & {"prompt", "prompt_file", "review"}:
-        given["prompt"] = prompt_from_stdin()
-    if given.get("wait"):  # not as an exception: one in mid-launch would leave a run unkilled
-        signal.signal(signal.SIGINT, lambda *_: call.interrupt(cancel=True))
+        if not sys.stdin or sys.stdin.isatty():
+            raise UsageError('The prompt is missing; write ai-cli run "the task", or pipe it in.')
+        given["prompt"] = read_stdin()
+    call.is_quiet = given.get("quiet", False)
+    if given.get("wait"):
+        call.wait_visibly(kill_it, "SIGINT")
+
+
+def prepare_wait(call: ShellCall, given: Json) -> None:
+    call.wait_visibly(lambda: "Stopped waiting; the runs go on.", "SIGINT")
+
+
+def judge_results(given: Json, results: list[Json]) -> int:
+    if any(result.get("timed_out") for result in results):
+        return EXIT_TIMED_OUT
+    failed = any(result["status"] == "failed" for result in results)
+    return EXIT_FAILED if failed and given.get("check") else 0
 
 
 def serve_stdio(server: Server) -> NoReturn:
@@ -8736,14 +8709,7 @@ def serve_stdio(server: Server) -> NoReturn:
     os._exit(0)  # without waiting on threads that still hold a stream
 
 
-def run_proxy(words: list[str], out: Screen) -> int:
-    given = parse_words("proxy", PROXY_FLAGS, words)
-    if given.get("help"):
-        print_help(out, "proxy", SERVERS["proxy"], PROXY_FLAGS)
-        out.line("\nSettings (QODALIS_CLI_ may stand for QCLI_):")
-        for name, about in PROXY_SETTINGS.items():
-            out.wrapped(f"  QCLI_{name:<20}", about)
-        return 0
+def run_proxy(given: Json, out: Screen, err: Screen) -> int:
     if given.get("version"):
         out.line(__version__)
         return 0
@@ -8765,7 +8731,7 @@ def run_proxy(words: list[str], out: Screen) -> int:
 
 def check_proxy(proxy: ProxyServer, out: Screen, as_json: bool) -> None:
     config = proxy.config
-    proxy.remote.rejections.insist = True
+    proxy.remote.account.rejections.insist = True
     try:
         names = [tool["name"] for tool in proxy.offered(proxy.remote.list_tools())]
     except RpcError as error:
@@ -8778,32 +8744,83 @@ def check_proxy(proxy: ProxyServer, out: Screen, as_json: bool) -> None:
         out.wrapped("", f"{config.url} offers {counted(len(names), 'tool')}: {', '.join(names)}")
 
 
+COMMANDS = {
+    command.name: command
+    for command in (
+        OperationCommand(
+            start_run,
+            view_result,
+            prepare_run,
+            lambda given, result: judge_results({"check": True}, [result]),
+        ),
+        OperationCommand(list_runs, view_runs),
+        OperationCommand(get_result, view_result),
+        OperationCommand(wait_for_runs, view_results, prepare_wait, judge_results),
+        OperationCommand(peek, view_peek),
+        OperationCommand(read_logs, view_events, is_text=True, is_stream=True),
+        OperationCommand(kill_run, view_message),
+        OperationCommand(diff_worktree, view_diff, is_text=True),
+        OperationCommand(apply_worktree, view_message),
+        OperationCommand(undo_worktree, view_message),
+        OperationCommand(discard_worktrees, view_message),
+        OperationCommand(clean_up, view_cleanup),
+        OperationCommand(doctor, view_doctor),
+        OperationCommand(list_models, view_models),
+        OperationCommand(list_aliases, view_aliases),
+        OperationCommand(add_alias, view_aliases),
+        OperationCommand(remove_alias, view_aliases),
+        Command(
+            "mcp",
+            "Serve these commands as MCP tools on stdio.",
+            [],
+            lambda *_: serve_stdio(AgentServer()),
+        ),
+        Command(
+            "proxy",
+            "Serve a Qodalis CLI server's tools on stdio.",
+            PROXY_FLAGS,
+            run_proxy,
+            PROXY_SETTINGS,
+        ),
+    )
+}
+PROGRAM_MODES = {"ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' names
+
+
+def print_overview(out: Screen, prefix: str) -> None:
+    out.wrapped("", f"Run coding agents in the background: {AGENT_TITLES}.")
+    out.line("\nUsage: ai-cli COMMAND [OPTIONS]\n")
+    for name, command in COMMANDS.items():
+        if name.startswith(prefix):
+            out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", command.about)[0])
+    out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
+    out.line("Each command takes --help. Agents have approvals off, unless given --access.")
+
+
 def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
     if words[:1] == ["help"] and words[1:]:
         words = [*words[1:], "--help"]
     if words[:1] == ["alias"] and words[1:] and not words[1].startswith("-"):
         words = [f"alias {words[1]}", *words[2:]]
-    command, *words = words or ["help"]
-    if command in ("help", "--help", "-h", "alias"):
-        print_overview(out, "alias" if command == "alias" else "")
-    elif command in ("--version", "-v"):
+    name, *words = words or ["help"]
+    if name in ("help", "--help", "-h", "alias"):
+        print_overview(out, "alias" if name == "alias" else "")
+    elif name in ("--version", "-v"):
         out.line(__version__)
-    elif command == "proxy":
-        return run_proxy(words, out)
-    elif command == "mcp" and not parse_words(command, OUTPUT_FLAGS[2:], words):
-        serve_stdio(AgentServer())
-    elif command == "mcp":
-        print_help(out, command, SERVERS[command], OUTPUT_FLAGS[2:])
-    elif command not in COMMANDS:
-        meant = {"ls": "ps", "list": "ps", "status": "ps", "stop": "kill"}.get(command, command)
-        hint = suggestion(meant, [*COMMANDS, *SERVERS, "--version"], "see `ai-cli --help`.")
-        raise UsageError(f"There is no command {quote(command)}; {hint}")
-    elif (given := parse_words(command, shell_params(command), words)).pop("help", False):
-        about = COMMANDS[command].shell_about
-        print_help(out, command, about, shell_params(command))
+    elif not (command := COMMANDS.get(name)):
+        meant = {"ls": "ps", "list": "ps", "status": "ps", "stop": "kill"}.get(name, name)
+        hint = suggestion(meant, [*COMMANDS, "--version"], "see `ai-cli --help`.")
+        raise UsageError(f"There is no command {quote(name)}; {hint}")
+    elif (given := parse_words(name, command.params, words)).pop("help", False):
+        command.print_help(out)
     else:
-        return run_command(command, given, out, err)
+        return command.main(given, out, err)
     return 0
+
+
+def command_words() -> list[str]:
+    mode = PROGRAM_MODES.get(os.path.basename(sys.argv[0]).removesuffix(".py"))
+    return [mode, *sys.argv[1:]] if mode else sys.argv[1:]
 
 
 def main() -> int:
@@ -8811,9 +8828,8 @@ def main() -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     out, err = Screen(sys.stdout or io.StringIO()), Screen(sys.stderr or io.StringIO())
-    mode = PROGRAM_MODES.get(os.path.basename(sys.argv[0]).removesuffix(".py"))
     try:
-        return dispatch_command([mode, *sys.argv[1:]] if mode else sys.argv[1:], out, err)
+        return dispatch_command(command_words(), out, err)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except (Error, OSError) as error:
@@ -8824,10 +8840,95 @@ def main() -> int:
         return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
 
 
+def serve_after_the_script(*_: object) -> None:
+    """Python keeps a script's syntax tree, 20 MB of it here, until its last line has run. So a
+    server ends the script with an exception, and does its work from the hook that comes next."""
+    try:
+        sys.exit(main())
+    except Exception as error:  # or Python would print the script's exception after this one
+        sys.__excepthook__(type(error), error, error.__traceback__)
+        sys.exit(EXIT_FAILED)
+
+
+# === 27. Library =================================================================================
+# It comes last, so that no `run`, `result` or `wait` above can mean one of these functions.
+
+
+def called(operation: Operation, given: Json) -> Any:
+    reply = operation.perform(call := Call(), given)
+    call.delivered()
+    return reply
+
+
+def run(
+    prompt: str | None = None,
+    *,
+    prompt_file: str | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    model: str | None = None,
+    reasoning_effort: str | None = None,
+    session_id: str | None = None,
+    follow_up: int | None = None,
+    review: int | None = None,
+    access: str | None = None,
+    worktree: bool | None = None,
+    base: str | None = None,
+    max_seconds: float | None = None,
+    idle_seconds: float | None = None,
+    wait: bool = False,
+) -> dict[str, Any]:
+    """Start a run as the MCP tool does, in the current folder by default. Raises Error."""
+    given = dict(locals())
+    folder = given.pop("cwd") or (None if follow_up or review else ".")
+    return dict(called(start_run, {**given, "workFolder": folder and os.fspath(folder)}))
+
+
+def wait(
+    pids: Sequence[int], *, timeout: float = 180, any: bool = False, verbose: bool = False
+) -> list[dict[str, Any]]:
+    """Wait for runs and return their results. A timeout of 0 is no limit."""
+    given = {"pids": pids, "timeout": timeout, "any": any, "verbose": verbose}
+    return list(called(wait_for_runs, given))
+
+
+def result(pid: int, *, verbose: bool = False) -> dict[str, Any]:
+    """Return a run's result as it stands."""
+    return dict(called(get_result, {"pid": pid, "verbose": verbose}))
+
+
+def kill(pid: int) -> dict[str, Any]:
+    """Stop a run, and return when its processes are gone."""
+    return dict(called(kill_run, {"pid": pid}))
+
+
+def diff(pid: int, *, paths: Sequence[str] = (), stat: bool = False) -> dict[str, Any]:
+    """Return the work in a run's worktree that is not applied yet."""
+    return dict(called(diff_worktree, dict(locals())))
+
+
+def apply(
+    pid: int, *, force: bool = False, markers: bool = False, branch: str | None = None
+) -> dict[str, Any]:
+    """Merge the work in a run's worktree into the user's files, all or nothing."""
+    return dict(called(apply_worktree, dict(locals())))
+
+
+def undo(pid: int, *, markers: bool = False) -> dict[str, Any]:
+    """Take back a worktree's last apply."""
+    return dict(called(undo_worktree, dict(locals())))
+
+
+def discard(
+    pids: int | Sequence[int] | None = None, *, force: bool = False, landed: bool = False
+) -> dict[str, Any]:
+    """Free worktrees, and save their work until cleanup."""
+    given = {"pids": [pids] if isinstance(pids, int) else pids, "force": force, "landed": landed}
+    return dict(called(discard_worktrees, given))
+
+
 if __name__ == "__main__":
-    if sys._getframe().f_back is None and not sys.flags.inspect:
-        # Python keeps a script's syntax tree, 15 MB of it here, until its last line has run. So
-        # end the script, and do the work from the hook that Python calls next.
-        sys.excepthook = lambda *_: sys.exit(main())
-        raise Error("Not a failure: this starts main().")
+    is_whole_program = sys._getframe().f_back is None and not sys.flags.inspect
+    if is_whole_program and command_words()[:1] in (["mcp"], ["proxy"]):
+        sys.excepthook = serve_after_the_script
+        raise Error("This ends the script, and starts the server.")
     sys.exit(main())
