@@ -319,7 +319,213 @@ def log(message: str) -> None:
         sys.stderr.flush()
 
 
-# === 3. Operating system =========================================================================
+# === 3. JSON Schema ==============================================================================
+# Enough of it to check an answer against what Pydantic and Zod write for plain data. A keyword
+# that is not here is refused, since to skip it would pass answers that the caller ruled out.
+
+JSON_TYPES = {"null": type(None), "boolean": bool, "string": str, "array": list, "object": dict}
+SCHEMA_NOTES = (  # keywords that describe, and rule nothing out
+    *("$schema", "$id", "$comment", "title", "description", "default", "examples", "deprecated"),
+    *("readOnly", "writeOnly", "discriminator", "contentEncoding", "contentMediaType"),
+)
+DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+TIME = r"([01]\d|2[0-3]):[0-5]\d(:([0-5]\d|60)(\.\d+)?)?([Zz]|[+-]\d\d:\d\d)?"
+UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+STRING_FORMATS = {  # any other format only describes, as the standard has it
+    "date": DATE,
+    "time": TIME,
+    "date-time": f"{DATE}[Tt]{TIME}",
+    "uuid": UUID,
+    "email": r"[^@\s]+@[^@\s]+",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:\S*",
+}
+SCHEMA_LIMITS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {  # the type, and the test
+    "minimum": ("number", lambda value, limit: value >= limit),
+    "maximum": ("number", lambda value, limit: value <= limit),
+    "exclusiveMinimum": ("number", lambda value, limit: value > limit),
+    "exclusiveMaximum": ("number", lambda value, limit: value < limit),
+    "multipleOf": ("number", lambda value, step: is_multiple(value, step)),
+    "minLength": ("string", lambda value, limit: len(value) >= limit),
+    "maxLength": ("string", lambda value, limit: len(value) <= limit),
+    "pattern": ("string", lambda value, pattern: schema_search(pattern, value)),
+    "format": (
+        "string",
+        lambda value, name: re.fullmatch(STRING_FORMATS.get(name, "(?s).*"), value),
+    ),
+    "minItems": ("array", lambda value, limit: len(value) >= limit),
+    "maxItems": ("array", lambda value, limit: len(value) <= limit),
+    "uniqueItems": (
+        "array",
+        lambda value, on: not on or len(set(map(identity, value))) == len(value),
+    ),
+    "minProperties": ("object", lambda value, limit: len(value) >= limit),
+    "maxProperties": ("object", lambda value, limit: len(value) <= limit),
+}
+SCHEMA_SHAPES = {  # what each keyword may hold; a plural is a list, or for "named" an object
+    **dict.fromkeys(SCHEMA_LIMITS, "number"),
+    **dict.fromkeys(("pattern", "format", "$ref"), "string"),
+    **dict.fromkeys(("required", "enum"), "array"),
+    **dict.fromkeys(
+        ("items", "additionalItems", "additionalProperties", "propertyNames", "not"), "schema"
+    ),
+    **dict.fromkeys(("prefixItems", "allOf", "anyOf", "oneOf"), "schemas"),
+    **dict.fromkeys(("properties", "patternProperties", "$defs", "definitions"), "named schemas"),
+    **dict.fromkeys(("type", "const", *SCHEMA_NOTES), "any"),
+    "uniqueItems": "boolean",
+}
+
+
+def has_type(value: Any, name: str) -> bool:
+    if name in ("number", "integer"):
+        return type(value) in (int, float) and (name == "number" or value == int(value))
+    return type(value) is JSON_TYPES.get(name)
+
+
+def identity(value: Any) -> Any:
+    """Equal for values that JSON calls equal: 1 and 1.0 are, but 1 and true are not."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return "array", *map(identity, value)
+    return isinstance(value, bool), value
+
+
+def is_multiple(value: float, step: float) -> bool:
+    from fractions import Fraction
+
+    return step > 0 and Fraction(str(value)) % Fraction(str(step)) == 0
+
+
+def schema_search(pattern: str, text: str) -> bool:
+    """As JavaScript would: \\d and \\w are ASCII, and a last $ does not allow a line break."""
+    return bool(re.search(re.sub(r"(?<!\\)\$$", r"\\Z", pattern), text, re.ASCII))
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+class Schema:
+    def __init__(self, root: Any) -> None:
+        """Raises UsageError for anything that `faults` could not check."""
+        self.root, self.followed = root, {"#"}
+        try:
+            self.check(root)
+            for reference in self.followed:  # one may lead round in a circle
+                list(self.faults(None, self.resolve(reference), ""))
+        except RecursionError:
+            raise UsageError("The schema refers to itself without end; fix its $ref.") from None
+
+    def check(self, schema: Any) -> None:
+        if not isinstance(schema, (dict, bool)):
+            raise UsageError(f"{quote(schema)} is not a JSON Schema; give an object.")
+        for keyword, value in pick(schema, dict).items():
+            if not (shape := SCHEMA_SHAPES.get(keyword)):
+                raise UsageError(
+                    f"The schema has {quote(keyword)}, which we do not check; remove it."
+                )
+            if keyword == "items" and isinstance(value, list):  # a tuple, in the older drafts
+                shape = "schemas"
+            holder = {"schemas": "array", "named schemas": "object"}.get(shape, shape)
+            if (
+                holder not in ("any", "schema") and not has_type(value, holder)
+            ) or not self.is_usable(keyword, value):
+                raise UsageError(f"The schema's {keyword} cannot be {quote(value)}; fix it.")
+            if "schema" in shape:
+                for inner in value.values() if holder == "object" else as_list(value):
+                    self.check(inner)
+            elif keyword == "$ref" and value not in self.followed:
+                self.followed.add(value)
+                self.check(self.resolve(value))
+
+    def is_usable(self, keyword: str, value: Any) -> bool:
+        if keyword == "type":
+            return all(name in (*JSON_TYPES, "number", "integer") for name in as_list(value))
+        if keyword == "required":
+            return all(isinstance(name, str) for name in value)
+        try:
+            for pattern in {"pattern": [value], "patternProperties": value}.get(keyword, []):
+                schema_search(pattern, "")
+        except (re.error, ValueError, OverflowError):
+            return False
+        return keyword != "$ref" or self.resolve(value) is not None
+
+    def resolve(self, reference: str) -> Any:
+        """Only a place in this schema can be named: nothing is fetched."""
+        from urllib.parse import unquote
+
+        first, *names = unquote(reference).split("/")
+        found = self.root if first == "#" else None
+        for name in names:
+            inner = (
+                {str(n): item for n, item in enumerate(found)} if isinstance(found, list) else found
+            )
+            found = dig(inner, name.replace("~1", "/").replace("~0", "~"))
+        return found
+
+    def faults(self, value: Any, schema: Any, place: str) -> Iterator[str]:
+        """Say each way in which the value at a `place` such as $.items[2] breaks a schema."""
+        if schema is False:
+            yield f"{place} is not allowed"
+        for keyword, rule in pick(schema, dict).items():
+            if keyword == "$ref":
+                yield from self.faults(value, self.resolve(rule), place)
+            elif keyword == "allOf":
+                for part in rule:
+                    yield from self.faults(value, part, place)
+            elif not self.meets(value, keyword, rule):
+                yield f"{place} is {quote(value)}, which breaks {quote({keyword: rule})}"
+        for inner, part, name in self.parts(value, pick(schema, dict)):
+            yield from self.faults(inner, part, place + name)
+
+    def meets(self, value: Any, keyword: str, rule: Any) -> bool:
+        if keyword in SCHEMA_LIMITS:
+            kind, test = SCHEMA_LIMITS[keyword]
+            return not has_type(value, kind) or bool(test(value, rule))
+        if keyword in ("anyOf", "oneOf", "not"):
+            met = sum(not any(self.faults(value, part, "$")) for part in as_list(rule))
+            return {"anyOf": met > 0, "oneOf": met == 1, "not": met == 0}[keyword]
+        if keyword in ("enum", "const"):
+            return identity(value) in map(identity, rule if keyword == "enum" else [rule])
+        if keyword == "type":
+            return any(has_type(value, name) for name in as_list(rule))
+        return keyword != "required" or not isinstance(value, dict) or value.keys() >= set(rule)
+
+    def parts(self, value: Any, schema: Json) -> Iterator[tuple[Any, Any, str]]:
+        """Each item or property of a value, with a schema that it must meet and its name."""
+        first, rest = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(rest, list):
+            first, rest = rest, schema.get("additionalItems", True)
+        for number, item in enumerate(pick(value, list)):
+            yield item, first[number] if number < len(first) else rest, f"[{number}]"
+        for name, item in pick(value, dict).items():
+            patterns = schema.get("patternProperties", {}).items()
+            own = [part for pattern, part in patterns if schema_search(pattern, name)]
+            own += [schema["properties"][name]] if name in schema.get("properties", {}) else []
+            for part in own or [schema.get("additionalProperties", True)]:
+                yield item, part, f".{name}"
+            yield name, schema.get("propertyNames", True), f".{name} (its name)"
+
+    def complaint(self, answer: str) -> str:
+        """What is wrong with an answer, if anything."""
+        try:
+            faults = self.faults(answer_value(answer), self.root, "$")
+            return "; ".join(itertools.islice(faults, 10))
+        except (ValueError, RecursionError) as error:
+            return (
+                f"it is not one JSON value, bare or in one code fence ({shorten(str(error), 200)})"
+            )
+
+
+def answer_value(answer: str) -> Any:
+    fenced = re.findall(r"(?ms)^ *```[^\n`]*\n(.*?)\n? *```[ \r]*$", answer)
+    value = parse_json((fenced[0] if len(fenced) == 1 else answer).strip())
+    if clip(value) != value:
+        raise ValueError("nested too deeply")
+    return value
+
+
+# === 4. Operating system =========================================================================
 # Files, locks and process trees. Nothing outside this section asks which platform it is on.
 
 MARKER_VARIABLE = "AI_CLI_RUN"
@@ -370,6 +576,11 @@ if sys.platform == "win32":
 
     def bytes_waiting(fd: int) -> int:
         return os.fstat(fd).st_size  # which for a pipe is what it holds
+
+    def shell_argv(command: str, write: Callable[[str, str], str]) -> list[str]:
+        """No quoting gets every command through cmd.exe's own argv, so it goes in a file."""
+        script = write(f"{new_id()}.cmd", f"@chcp 65001 >nul\r\n@echo off\r\n{command}\r\n")
+        return [os.environ.get("COMSPEC", "cmd.exe"), "/d", "/c", "call", script]
 
     def flush_path(path: str, barrier: bool) -> None:
         """Windows cannot flush a folder, and keeps a journal of their changes instead."""
@@ -562,6 +773,9 @@ else:
         import termios
 
         return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+    def shell_argv(command: str, write: Callable[[str, str], str]) -> list[str]:
+        return ["/bin/sh", "-c", "--", command]
 
     def flush_path(path: str, barrier: bool) -> None:
         """On macOS only a `barrier` empties the drive's own cache, of all that was flushed."""
@@ -1045,7 +1259,7 @@ def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, by
     return done.returncode, done.stdout, done.stderr.decode(errors="replace")
 
 
-# === 4. Transcripts ==============================================================================
+# === 5. Transcripts ==============================================================================
 # What any agent's output comes down to: an answer, a list of events, and a few facts.
 
 LONGEST_LOG_LINE = 32 * MB
@@ -1126,6 +1340,7 @@ class Facts(Record):
     wrong_session = False  # it began a new session in place of the one asked for
     skipped = False  # a line could not be read, and no answer has come since
     session_usage: Json = {}  # tokens of the whole session, to work out the next turn's
+    last_answer_at = 0  # where that begins, if it answered more than once
     # While it goes on:
     doing = ""
     retrying = ""
@@ -1134,6 +1349,7 @@ class Facts(Record):
     # Added by the fold:
     began = 0.0
     final = False  # all the output has been read
+    earlier_usage: Json = {}  # that of the agents before this one, by the number of the step
     answer_seal: Json = {}  # the size and checksum of each of the two files
     events_seal: Json = {}
 
@@ -1155,6 +1371,7 @@ class Reader:
         self.answer: list[str] = []
         self.answer_restarted = False  # `answer` replaces what was taken before
         self.has_worked = False
+        self.answered = 0  # characters in the answers that `add_answer` was given
         self.keep_tools = keep_tools
         self.tools: list[Json] = []  # with their input and output, for verbose results
         self.open_calls: dict[str, tuple[Json, Json]] = {}
@@ -1188,6 +1405,12 @@ class Reader:
             self.answer, self.answer_restarted = [], True
         self.answer.append(text)
         self.facts.skipped = False
+
+    def add_answer(self, text: str) -> None:
+        """For an agent that answers again after background work."""
+        text = f"\n\n{text}" if self.answered else text
+        self.set_answer(text, append=bool(self.answered))
+        self.facts.last_answer_at, self.answered = self.answered, self.answered + len(text)
 
     def mark_working(self) -> None:
         """The model is at work, so any earlier retry or end marker is behind us."""
@@ -1330,10 +1553,8 @@ def describe_failure(
     return failure_kind(facts.kind, words), message
 
 
-# === 5. Agents ===================================================================================
+# === 6. Agents ===================================================================================
 # One class for each CLI: how to start it, and how to read what it prints.
-
-UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
 
 class Launch:
@@ -1478,7 +1699,6 @@ class Agent:
 
 
 class ClaudeReader(Reader):
-    has_result = False
     denial = r"No such tool available|[Pp]ermission to use .* denied"
     ERROR_KINDS = {
         **dict.fromkeys(("authentication_failed", "oauth_org_not_allowed"), "auth"),
@@ -1521,7 +1741,7 @@ class ClaudeReader(Reader):
         kind = pick(block, str, "type")
         if kind == "text" and speaking:
             self.say(pick(block, str, "text"))
-            if not self.has_result:  # until a result, all that was said is the answer
+            if not self.answered:  # until a result, all that was said is the answer
                 self.set_answer(pick(block, str, "text"), append=True)
         elif kind == "tool_use":
             self.start_tool(pick(block, str, "id"), pick(block, str, "name"), block.get("input"))
@@ -1536,7 +1756,7 @@ class ClaudeReader(Reader):
         return (
             event.get("num_turns") == 0
             and event.get("local_command") != "custom"
-            and not self.has_result
+            and not self.answered
         )
 
     def read_result(self, event: Json) -> None:
@@ -1551,8 +1771,7 @@ class ClaudeReader(Reader):
         else:
             self.finish(True)
             if text:  # after background work it answers again, and both answers count
-                self.set_answer(f"\n\n{text}" if self.has_result else text, append=self.has_result)
-                self.has_result = True
+                self.add_answer(text)
         for denial in pick(event, list, "permission_denials"):
             self.deny(pick(denial, str, "tool_name"))
         inputs = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
@@ -1590,7 +1809,8 @@ class Claude(Agent):
             *("-p", "--output-format", "stream-json", "--verbose", *access),
             *option("--model", launch.model),
             *option("--effort", launch.effort),
-            *(["--resume", launch.session, "--fork-session"] if launch.session else []),
+            *option("--resume", launch.session),
+            *(["--fork-session"] if launch.fork else []),
         ]
 
     def access_flags(self, launch: Launch) -> list[str]:
@@ -2165,7 +2385,7 @@ FORMATS: dict[str, type[Reader]] = {
 AGENT_TITLES = ", ".join(agent.title for agent in AGENTS.values())
 
 
-# === 6. Models and config ========================================================================
+# === 7. Models and config ========================================================================
 
 BUILT_IN_ALIASES = {k: v for agent in AGENTS.values() for k, v in agent.aliases.items()}
 NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_-]*"
@@ -2315,7 +2535,10 @@ class Config:
         self.agents: Json = self.data.get("agents", {})
 
     def load(self) -> Json:
-        text, sections = read_text(self.path, "config file"), ("model_aliases", "agents")
+        text, sections = (
+            read_text(self.path, "config file"),
+            ("model_aliases", "agents", "projects"),
+        )
         try:
             data = parse_json(text)
         except ValueError as error:
@@ -2324,7 +2547,7 @@ class Config:
             raise Error(f"The config file {self.path} must hold an object, such as {{}}.")
         for key, value in data.items():
             if key not in sections:
-                hint = suggestion(key, sections, "use model_aliases or agents.")
+                hint = suggestion(key, sections, f"use {', '.join(sections)}.")
                 raise Error(f"The config file {self.path} has the unknown key {quote(key)}; {hint}")
             if not isinstance(value, dict):
                 raise Error(f"In the config file {self.path}, {key} must be an object.")
@@ -2407,13 +2630,26 @@ class Config:
         model, effort = pick(entry, str, "model"), pick(entry, str, "reasoning_effort")
         if not re.fullmatch(r"\S+", model):
             raise Error('An alias needs a model with no spaces, as in {"model": "opus"}.')
-        for key in set(entry) - {"model", *(["reasoning_effort"] if effort.strip() else [])}:
-            raise Error(f"{quote(key)} is unknown or blank; use model and reasoning_effort.")
+        unknown = set(entry) - {
+            "model",
+            "fallback",
+            *(["reasoning_effort"] if effort.strip() else []),
+        }
+        if unknown:
+            raise Error(
+                f"{quote(min(unknown))} is unknown or blank; use model, reasoning_effort, fallback."
+            )
+        fallback = as_list(entry.get("fallback", []))
+        if not all(re.fullmatch(r"\S+", pick(other, str)) for other in fallback):
+            raise Error('Its fallback must be a list of models, such as ["sol"].')
         if model in self.aliases:
             raise Error(f"{quote(model)} is itself an alias; name the model that it stands for.")
         model = self.spelling(model)
         listed = {"name": name, "resolvesTo": model, "agent": self.route(model)}
-        return {**listed, **present(defaultReasoningEffort=self.check_effort(model, effort))}
+        return {
+            **listed,
+            **present(defaultReasoningEffort=self.check_effort(model, effort), fallback=fallback),
+        }
 
     def alias(self, name: str) -> Json:
         try:
@@ -2429,6 +2665,25 @@ class Config:
             except Error as error:
                 errors.append(str(error))
         return {"aliases": listed, **present(errors=errors)}
+
+    def fallback_of(self, model: str) -> list[str]:
+        name = self.spelling(model)
+        return list(self.alias(name).get("fallback", [])) if name in self.aliases else []
+
+    def setup_for(self, root: str) -> str:
+        """The command for a repository's worktrees. None is ever read from the repository."""
+        for folder, entry in self.data.get("projects", {}).items():
+            path = os.path.expanduser(folder)
+            if os.path.isabs(path) and os.path.realpath(path) != root:
+                continue
+            command = pick(entry, str, "setup")
+            if not os.path.isabs(path) or not command.strip() or "\0" in command or len(entry) > 1:
+                shape = '"~/app": {"setup": "npm ci"}'
+                raise Error(
+                    f"Fix the project {quote(folder)} in {self.path}; write it like {shape}."
+                )
+            return command
+        return ""
 
     def choose(self, model: str) -> Choice:
         """The agent for a model's name or an alias, with the default effort."""
@@ -2446,7 +2701,7 @@ class Config:
         return choice
 
 
-# === 7. Store ====================================================================================
+# === 8. Store ====================================================================================
 
 STORE_FORMAT = 2  # in every record, so that a later format can tell which to migrate
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
@@ -2521,12 +2776,19 @@ class RunRecord(Turn):
     empty_submodules: list[str] = []
     bound = False  # it dies with the client that started it
     steps: list[Json] = []  # each is a Step
+    # The steps that it may take:
+    setup = ""
+    verify = ""
+    has_schema = False
+    attempts = 0
+    fallback: list[Json] = []  # each is a Choice
     # Its limits:
     max_seconds = 0.0
     idle_seconds = 0.0
     max_parallel = 0
     agent_max_parallel = 0
-    # The run before it, by address or by pid:
+    # The runs before it, by address or by pid:
+    after: list[str] = []
     follows = ""
     reviews = ""
     handoff_from = 0
@@ -2548,6 +2810,7 @@ class Outcome(Record):
     status = ""  # completed or failed
     error: Json = {}  # its kind and message
     end_time = ""
+    cancels = False  # it was killed, so the follow-ups and reviews that wait for it do not start
     # For these two, 0 is a value and None is unknown.
     exit_code: int | None = None
     duration_sec: float | None = None
@@ -2711,6 +2974,10 @@ class Run:
                 if (event := parse_object(line)).get("kind") in ("message", "tool_call"):
                     yield event, position
 
+    def command_output(self, number: int, size: int) -> str:
+        """The end of what a command printed."""
+        return self.tail(step_file("stdout.log", number), size, self.steps[number].size)
+
     def previous(self) -> Run | None:
         return Run.at(self.record.follows)
 
@@ -2790,7 +3057,7 @@ def session_runs(session_id: str) -> Iterator[Run]:
     return filter(None, map(Run.at, reversed(addresses)))
 
 
-# === 8. Settling and folding =====================================================================
+# === 9. Settling and folding =====================================================================
 # Two things that whoever looks at a run may have to do for it. To settle a run is to learn how it
 # ended, and to clear up and record it as lost if its supervisor died. To fold is to turn its logs
 # into three small files: the summary, the answer and the events. A supervisor does that as the
@@ -2911,7 +3178,8 @@ class Fold:
 
     def __init__(self, run: Run, keep_tools: bool = False) -> None:
         self.run, self.keep_tools = run, keep_tools
-        self.reader = Reader(Turn())
+        self.reader, self.turn = Reader(Turn()), 0  # the last agent's, and the number of its step
+        self.tools: list[Json] = []
         self.events: list[Json] = []
         self.open_logs(0, Step())
 
@@ -2926,13 +3194,42 @@ class Fold:
 
     def begin(self, number: int, step: Step) -> None:
         self.open_logs(number, step)
-        old, self.reader = self.reader, reader_of(step)(step, self.keep_tools)
-        self.reader.tools, self.reader.answer_restarted = old.tools, number > 0
-        self.facts.began, self.facts.events_seal = old.facts.began, old.facts.events_seal
+        if step.kind != "agent":
+            return self.announce(step.command, "started")
+        if step.cause:
+            self.announce(step.model or step.agent, "started")
+        old, self.reader = self.facts, reader_of(step)(step, self.keep_tools)
+        self.reader.tools, self.reader.answer_restarted = self.tools, number > 0
+        self.facts.began, self.facts.events_seal = old.began, old.events_seal
+        self.facts.earlier_usage = old.earlier_usage | present(**{str(self.turn): old.usage})
+        self.turn = number
+        return None
+
+    def end(self) -> None:
+        """The step is over, and has its status if it is a command."""
+        if self.step.kind == "agent":
+            self.flush(final=True)
+        elif self.step.status:
+            code, lines = self.step.exit_code, self.run.command_output(self.number, 300).strip()
+            preview = "\n".join(lines.splitlines()[-4:])
+            status = "failed" if self.step.status == "failed" else "success"
+            self.announce(
+                self.step.command, "completed", status=status, exit_code=code, preview=preview
+            )
+
+    def announce(self, what: str, phase: str, **more: Any) -> None:
+        """Our own steps show among the events as tool calls, which are never old to a peek."""
+        name = self.step.cause or self.step.kind
+        call = describe_call(f"step-{self.number}", name, {"command": f"{name}: {what}"}, "")
+        place = {"at": sys.maxsize, "step": self.number}
+        self.events.append({"kind": "tool_call", "phase": phase, **call, **more, **place})
 
     def advance(self, final: bool) -> bool:
-        """Read a batch of each log, and say whether there was output."""
+        """Read a batch of each log, and say whether there was output. A command's is not read."""
         before = self.stdout.size, self.stdout.position, self.stderr.position
+        if self.step.kind != "agent":
+            self.stdout.size = self.stdout.position = file_size(self.stdout.path)
+            return False
         for line in self.stderr.lines(final):
             self.reader.read_stderr(line.decode(errors="replace"))
         for line in self.stdout.lines(final):
@@ -2950,7 +3247,7 @@ class Fold:
     def skip_backlog(self) -> None:
         """A stopped run must end at once, however much of its output is still unread."""
         self.stderr.skip_backlog()
-        if skipped := self.stdout.skip_backlog():
+        if (skipped := self.stdout.skip_backlog()) and self.step.kind == "agent":
             note = f"\n[{skipped // MB} MB of output were not read; see {self.stdout.path}]\n"
             self.reader.say(note.strip())
             self.reader.set_answer(note, append=True)
@@ -2984,7 +3281,7 @@ class Fold:
             while self.advance(over):
                 yield
             if over:
-                self.flush(final=True)
+                self.end()
 
 
 def sealed(seal: Json, more: bytes) -> Json:
@@ -3030,9 +3327,9 @@ def tool_calls(run: Run, room: int | None) -> tuple[list[Json], bool]:
     for _ in fold.replay():
         fold.events.clear()
         fold.reader.answer.clear()
-        if room is not None and len(compact(clip(fold.reader.tools, 2000))) > room:
-            return fold.reader.tools, False
-    return fold.reader.tools, True
+        if room is not None and len(compact(clip(fold.tools, 2000))) > room:
+            return fold.tools, False
+    return fold.tools, True
 
 
 def diagnose(run: Run, facts: Facts, exit_code: int | None) -> Outcome:
@@ -3044,6 +3341,10 @@ def diagnose(run: Run, facts: Facts, exit_code: int | None) -> Outcome:
     if record.model_hint:
         message += f" (The model {record.model} went to {record.agent}; {record.model_hint})"
     return failure(kind, message, exit_code)
+
+
+def final_answer(run: Run, facts: Facts) -> str:
+    return run.answer(facts.last_answer_at, 16 * MB)
 
 
 def usable_session(run: Run) -> str:
@@ -3111,7 +3412,7 @@ def remove_debris() -> None:
                 os.rmdir(state_path("cwds", key))
 
 
-# === 9. Git ======================================================================================
+# === 10. Git =====================================================================================
 # Git tells us which files differ, and compares and merges them. What we keep of a file is its very
 # bytes, in a repository of our own, the vault. So nothing is added to the user's repository, no
 # `git gc` there can take our copy away, and no filter or line-ending setting can alter it.
@@ -3484,7 +3785,7 @@ def small_first(patch: bytes) -> bytes:
     return b"".join(files)
 
 
-# === 10. Merging =================================================================================
+# === 11. Merging =================================================================================
 # Three-way merges of versions, and the question whether an edit is still in a file.
 
 
@@ -3706,7 +4007,7 @@ class Merge:
         self.landings = [one for one in self.landings if paths.isdisjoint(one.writes)]
 
 
-# === 11. Writing the user's files ================================================================
+# === 12. Writing the user's files ================================================================
 # The only code that changes a file of the user's. Git would stop half-way, and flushes nothing.
 
 
@@ -3811,7 +4112,7 @@ def move_file(source: str, target: str) -> None:
     rename(source, target)
 
 
-# === 12. Worktrees ===============================================================================
+# === 13. Worktrees ===============================================================================
 # A worktree is a private checkout that a chain of runs shares. Three things happen to it.
 #
 # Measuring finds the run's work. It compares three versions of each file that may have changed: as
@@ -3835,7 +4136,7 @@ class Work(Record):
     start: Files = {}  # the same, with the user's uncommitted work
     files: Files = {}  # the agent's
     permissions: dict[str, int] = {}  # of the files that it added
-    excluded: list[str] = []  # links at ignored paths, which are not its work
+    excluded: list[str] = []  # links at ignored paths, and what only our commands wrote
     untracked: list[str] = []  # committed files that it has had git forget and ignore
     left_out: list[str] = []  # what cannot be saved
     branch = ""  # the one that it was on when it was discarded
@@ -3866,6 +4167,11 @@ class WorktreeState(Record):
     included: list[str] = []  # ignored files, and names that git forbids, that were copied in
     watched: list[str] = []  # the work of an earlier checkout, of which the index knows nothing
     reset_at = 0  # in an earlier checkout
+    setup = ""  # the command that prepares each checkout of it
+    prepared = False  # and whether that has succeeded in this one
+    in_command = False  # setup or verify is at work, on files that were as in `before_command`
+    before_command: Files = {}
+    by_products: list[dict[str, list[str]]] = []  # for each command: two versions of what it wrote
     applies: list[Json] = []  # each is an Applied; oldest first
     swap = ""  # the id of the last journal that was carried through
 
@@ -3946,6 +4252,10 @@ class Worktree:
     def runs(self) -> list[Run]:
         return oldest_first(map(Run.at, read_bytes(self.vault.path("runs")).decode().split()))
 
+    def is_awaited(self) -> bool:
+        """Whether a run that is going or waiting has it, or is going to make it."""
+        return any(run.record.worktree.get("id") == self.id for run in ticket_holders())
+
     def user_run(self) -> Run | None:
         """A run that is going or waiting here: one of the chain, or one nested in those."""
         here = os.path.realpath(self.path)
@@ -3972,10 +4282,43 @@ def measure(worktree: Worktree) -> Work:
     """The run's work as it is now or, if the checkout is gone, as it was saved."""
     if not worktree.exists:
         return Work(worktree.stored("work.json"))
+    work, state = measure_checkout(worktree), worktree.state
+    found = dict(work.files)
+    if state.in_command:
+        work.files = work.start | state.before_command
+    for written in reversed(state.by_products):
+        for path, (before, after) in written.items():
+            merged, clean = merge_file(worktree.vault, after, work.files[path], before)
+            work.files[path] = merged if clean else work.files[path]
+    work.excluded += [p for p in differing(found, work.files) if work.files[p] == work.start[p]]
+    return work
+
+
+def open_command(worktree: Worktree) -> None:
+    """What setup and verify write is not the run's work, so we look before and after each."""
+    worktree.state.before_command = measure_checkout(worktree).files
+    worktree.state.in_command = True
+    worktree.vault.flush()
+    worktree.save()
+
+
+def close_command(worktree: Worktree) -> None:
+    if (state := worktree.state).in_command:
+        work = measure_checkout(worktree)
+        before = work.start | state.before_command
+        written = {path: [before[path], work.files[path]] for path in differing(before, work.files)}
+        state.by_products += [written] if written else []
+        state.in_command, state.before_command = False, {}
+        worktree.vault.flush()
+        worktree.save()
+
+
+def measure_checkout(worktree: Worktree) -> Work:
     state, checkout, work = worktree.state, worktree.agents_files(), Work()
     work.tip = checkout.commit()
     work.fork = fork_point(worktree, checkout, work.tip)
     paths = checkout.changed_since(work.fork, work.tip) | {*state.start, *state.watched}
+    paths = paths.union(state.before_command, *state.by_products)
     paths = paths.union(*(applied.after for applied in worktree.applies)) - set(state.included)
     files = checkout.on_disk(paths)
     work.committed = checkout.as_committed(work.fork, paths)
@@ -4100,6 +4443,8 @@ def record_changes(run: Run) -> None:
     if not (worktree := Worktree.of(run)):
         return
     try:
+        if not worktree.has_work:
+            raise Error("The run ended before it had a worktree.")
         work = measure(worktree)
         # Saved in case someone deletes the checkout by hand.
         replace_file(worktree.vault.path("work.json"), work.encode())
@@ -4507,6 +4852,7 @@ def restore_checkout(worktree: Worktree) -> None:
         if work.files[path]:
             os.chmod(agents.full(path), mode)
     state.watched, state.reset_at = sorted(work.files), work.reset_at
+    state.prepared, state.in_command, state.before_command, state.by_products = False, False, {}, []
     finish_checkout(worktree)
 
 
@@ -4561,12 +4907,14 @@ def recover_format_1_apply(worktree: Worktree) -> None:
         shutil.move(scratch, worktree.vault.path("cut-short"))
 
 
-# === 13. Planning a run ==========================================================================
+# === 14. Planning a run ==========================================================================
 # From a caller's arguments to a job for a supervisor.
 
 LONGEST_PROMPT = 16 * MB
 DIGEST_CHARS = 24_000
 REVIEW_DIFF_BYTES = 200_000
+AFTER_CHARS = 100_000  # for all the answers together
+CHECK_BYTES = 4000  # of a failed command's output
 HANDOFF_PROMPT = """\
 You are taking over work from an earlier session, whose own history you cannot see. This is a \
 digest of it, oldest first. The files are as that session left them unless it worked elsewhere.
@@ -4589,6 +4937,27 @@ need, and report real problems first, each with its file and line.
 </diff>
 
 {prompt}"""
+AFTER_PROMPT = """\
+These are the answers of the runs that had to come before yours.
+
+{answers}
+
+The new request follows.
+
+{prompt}"""
+VERIFY_PROMPT = """\
+The check `{command}` failed with exit code {code}. Its output ended like this:
+
+<output>
+{output}
+</output>
+
+Fix the cause, so that the check passes."""
+MISMATCH_PROMPT = "Your answer was refused: {complaint}. Give the whole answer again."
+SCHEMA_PROMPT = """
+
+Your final answer must be one JSON value that meets this JSON Schema, and nothing else:
+{schema}"""
 WORKTREE_NOTE = """
 
 Note: you are working in your own copy of {root}, which is at {path}. Read and change the files \
@@ -4617,6 +4986,7 @@ def digest(last: Run) -> str:
 
 def retell(run: Run, room: int) -> str:
     summarise(run)
+    ending = run.outcome or Outcome(run.steps[-1].dump())  # a run retells itself to its fallback
     calls = (event for event, _ in run.events() if event.get("phase") == "completed")
     steps: dict[str, None] = {}
     for call in calls:
@@ -4630,10 +5000,10 @@ def retell(run: Run, room: int) -> str:
         "prompt": abridge(run.prompt(), room * 2 // 5),
         "files_and_commands": shorten("\n".join([*changed, *steps]), room // 6),
         "answer": abridge(run.answer(0, MB), room // 3),
-        "error": shorten(run.outcome.message if run.outcome else "", room // 20),
+        "error": shorten(ending.message, room // 20),
     }
     body = "".join(f"<{tag}>\n{text}\n</{tag}>\n" for tag, text in parts.items() if text)
-    return f'<turn agent="{run.record.agent}" status="{run.status}">\n{body}</turn>'
+    return f'<turn agent="{run.record.agent}" status="{ending.status}">\n{body}</turn>'
 
 
 def abridge(text: str, limit: int) -> str:
@@ -4705,6 +5075,10 @@ class Job(Record):
     config_path = ""
     config: Json = {}
     session_id = ""  # one that was asked for by name
+    schema = ""  # as JSON text
+    keeps_model = False  # none was given, so it is that of the source's last agent
+    source_was_going = False
+    interrupt = False
 
 
 def check_access(backend: Backend, access: str) -> None:
@@ -4730,20 +5104,24 @@ class Plan:
         self.choose_access()
         self.record.adopt(self.choose_model())
         self.choose_worktree()
+        self.choose_commands()
+        self.choose_fallback()
 
     def find_source(self) -> Run | None:
         """The stored run that this one continues or reviews."""
         links = [name for name in ("session_id", "follow_up", "review") if name in self.given]
         if len(links) > 1:
             raise UsageError(f"Give either {links[0]} or {links[1]}, not both.")
+        if self.given.get("interrupt") and links != ["follow_up"]:
+            raise UsageError("interrupt stops the run that is followed up; give follow_up too.")
         if links == ["session_id"]:
             session_id = self.given["session_id"]
             if not re.fullmatch(r"[^\s-].{0,198}", session_id) or not session_id.isprintable():
                 raise UsageError(f"{quote(session_id)} is not a session id; copy it from a result.")
             return session_owner(session_id)
         source = find_run(self.given[links[0]]) if links else None
-        if source and not settle(source):
-            raise Error(f"Run {source.pid} is still running; wait for it, or kill it, first.")
+        if source and self.given.get("interrupt") and not source.id and not settle(source):
+            raise Error(f"Run {source.pid} belongs to the npm tool; stop it with that tool's kill.")
         return source
 
     def find_folder(self) -> str:
@@ -4837,7 +5215,7 @@ class Plan:
         wanted = base or self.given.get("worktree")
         # Forks of one session may each ask for a worktree of their own, and work side by side.
         if self.source and (old := Worktree.of(self.source)) and (self.carried.agent or not wanted):
-            if old.has_work and self.stays_in(old):
+            if (old.has_work or old.is_awaited()) and self.stays_in(old):
                 worktree = old
             # If nothing is left of it, work that was kept from the user's files stays so.
             wanted = wanted or bool(self.carried.agent and not self.reviewing)
@@ -4864,6 +5242,38 @@ class Plan:
             )
         return stays
 
+    def choose_commands(self) -> None:
+        """They run with the user's rights, on files that the agent wrote, so need full access."""
+        record, full = self.record, self.record.access == "full"
+        record.setup = self.given.get("setup", "")
+        record.verify = self.given.get("verify", self.carried.verify if full else "")
+        record.verify = "" if record.verify.strip() == "true" else record.verify
+        for name, command in (("setup", record.setup), ("verify", record.verify)):
+            if command and not full:
+                raise UsageError(
+                    f"{name} runs with your own rights, which {record.access} access does not "
+                    "allow; omit it, or use full access."
+                )
+            if len(compact(command)) > 100_000:
+                raise UsageError(f"{name} is too long for a command; put it in a script.")
+        if record.setup and not record.worktree:
+            raise UsageError("setup prepares a worktree; ask for one too, or omit setup.")
+        if record.worktree and full:
+            self.config.setup_for(record.worktree["root"])  # refuses a bad entry now
+        record.attempts = self.given.get("attempts") or self.carried.attempts or 3
+
+    def choose_fallback(self) -> None:
+        names = self.given.get("fallback") or self.config.fallback_of(self.given.get("model", ""))
+        choices = [self.config.choose(name) for name in re.findall(r"[^\s,]+", ",".join(names))]
+        for choice in choices:
+            self.check_agent(choice)
+        if not choices and not self.reviewing:
+            for choice in map(Choice, self.carried.fallback):
+                with suppress(Error):  # one that can no longer serve is not carried over
+                    self.check_agent(choice)
+                    choices.append(choice)
+        self.record.fallback = [choice.dump() for choice in choices]
+
     def job(self) -> Job:
         record, job, source = self.record, Job(), self.source
         record.format, record.work_folder = STORE_FORMAT, self.folder
@@ -4876,7 +5286,18 @@ class Plan:
         elif source:
             record.follows = source.address
         record.title = one_line(self.prompt, 60) or f"Review run {record.review_of}"
+        record.after = [find_run(pid).address for pid in dict.fromkeys(self.given.get("after", []))]
+        if "output_schema" in self.given:
+            job.schema = compact(Schema(self.given["output_schema"]).root).decode()
+            record.has_schema = True
         job.record, job.prompt = record.dump(), self.prompt
+        job.keeps_model, job.interrupt = (
+            "model" not in self.given,
+            self.given.get("interrupt", False),
+        )
+        job.source_was_going = bool(
+            source and "session_id" not in self.given and not settle(source)
+        )
         job.config_path, job.config = self.config.path, self.config.data
         job.session_id = self.given.get("session_id", "")
         return job
@@ -4896,6 +5317,9 @@ class Planner:
         self.job, self.record = job, record
         self.config = Config(job.config_path, job.config)
         self.worktree = Worktree(record.worktree) if record.worktree else None
+        self.schema = Schema(parse_json(job.schema)) if job.schema else None
+        self.spares = [Choice(stored) for stored in record.fallback]  # the fallbacks not yet used
+        self.correction = ""  # what the last retry was told
         self.scratch = state_path("settings", Marker(record.marker).ids[-1])
         self.request, self.composed = job.prompt, False  # the run's whole input
 
@@ -4905,39 +5329,85 @@ class Planner:
         if not self.worktree:
             yield
             return
+        self.worktree = Worktree(self.record.worktree)  # afresh, since others may have had it
         with checked_out(self.worktree):
             make_folder(self.record.cwd)  # git leaves out empty folders
+            if self.record.access != "read-only":
+                close_command(self.worktree)  # that of a run that was lost
             self.record.empty_submodules = empty_submodules(self.worktree)
             yield
 
     def first_turn(self) -> Stride:
-        record = self.record
-        if reviewed := Run.at(record.reviews):
-            self.request, self.composed = review_text(reviewed, self.job.prompt), True
-        return self.turn(
-            record, self.request, self.composed, Run.at(record.follows), self.job.session_id
-        )
+        record, job = self.record, self.job
+        reviewed, followed = Run.at(record.reviews), Run.at(record.follows)
+        source = reviewed or followed
+        fell_back = source and any(step.cause == "fallback" for step in source.steps)
+        if source and fell_back and job.keeps_model and not same_model(source.record, record):
+            record.adopt(Choice(source.record.dump()))  # it did so after we were planned
+        self.spares = [choice for choice in self.spares if not same_model(choice, record)]
+        self.request = review_text(reviewed, job.prompt) if reviewed else job.prompt
+        if record.after:
+            self.request = after_text(list(filter(None, map(Run.at, record.after))), self.request)
+        self.composed = bool(reviewed or record.after)
+        return self.turn(record, self.request, self.composed, followed, job.session_id)
+
+    def retry(self, run: Run, correction: str) -> Stride:
+        """A follow-up of the run itself, in the same session."""
+        self.correction = correction
+        return self.turn(self.record, correction, True, run, cause="retry")
+
+    def fallback(self, run: Run) -> Stride:
+        """A handoff from the run itself."""
+        text = "\n\n".join(filter(None, [self.request, self.correction]))
+        return self.turn(self.spares.pop(0), text, True, run, cause="fallback")
+
+    def setup_command(self) -> str:
+        """The one that was given or, for a checkout that has not been prepared, the usual one."""
+        if not self.worktree or self.record.access != "full":
+            return ""
+        state = self.worktree.state
+        usual = "" if state.prepared else state.setup or self.config.setup_for(self.worktree.root)
+        return self.record.setup or usual
+
+    def command(self, kind: str, command: str) -> Stride:
+        step, worktree = Step({"kind": kind, "command": command}), self.worktree
+        cwd = worktree.path if worktree and kind == "setup" else self.record.cwd
+        path = os.pathsep.join(dict.fromkeys(filter(os.path.isdir, program_folders())))
+        source = worktree.root if worktree else self.record.work_folder
+        env = {**os.environ, "PATH": path, "PWD": cwd, "AI_CLI_SOURCE": source}
+        launch = Launch("", git_environment(env) if worktree else env, cwd)
+        launch.scratch = self.scratch
+        return Stride(step, launch, shell_argv(command, launch.settings_file))
 
     def turn(
-        self, choice: Choice, text: str, composed: bool, source: Run | None, asked: str = ""
+        self,
+        choice: Choice,
+        text: str,
+        composed: bool,
+        source: Run | None,
+        asked: str = "",
+        cause: str = "",
     ) -> Stride:
         """Continue the session of `source`, or the one `asked` for, or else hand over."""
         backend, step = self.config.backend(choice.agent), Step(Choice(choice.dump()).dump())
         launch, agent = backend.launch(self.record.cwd), backend.agent
-        step.kind, step.output = "agent", backend.format
+        step.kind, step.output, step.cause = "agent", backend.format, cause
         launch.session = asked or (usable_session(source) if source else "")
         problem = session_problem(agent, launch, source)
-        if source and (source.record.agent != choice.agent or (problem and not asked)):
+        is_other = source and (source.record.agent != choice.agent or cause == "fallback")
+        if source and (is_other or (problem and not asked)):
             text, composed = HANDOFF_PROMPT.format(digest=digest(source), prompt=text), True
-            launch.session, self.record.handoff_from = "", source.pid
+            launch.session = ""
+            self.record.handoff_from = self.record.handoff_from if cause else source.pid
         elif problem and asked:
             raise Error(f"{backend.name} cannot continue the session {asked}: {problem}.")
         elif launch.session:
-            launch.fork = agent.always_forks or (agent.can_fork and not asked)
+            launch.fork = not cause and (agent.always_forks or (agent.can_fork and not asked))
             step.resumes, step.in_place = launch.session, not launch.fork
             if latest := session_owner(launch.session):
                 step.session_usage = summarise(latest).session_usage
         launch.model, launch.effort = agent.model_flag(choice.resolved_model), choice.effort
+        text += SCHEMA_PROMPT.format(schema=self.job.schema) if self.schema else ""
         launch.text, launch.composed = text + self.note_for(text), composed
         return self.stride(backend, step, launch)
 
@@ -4973,6 +5443,19 @@ def session_problem(agent: Agent, launch: Launch, source: Run | None) -> str:
     return ""
 
 
+def same_model(one: Choice, other: Choice) -> bool:
+    return (one.agent, one.resolved_model) == (other.agent, other.resolved_model)
+
+
+def after_text(runs: list[Run], prompt: str) -> str:
+    def answer(run: Run) -> str:
+        summarise(run)
+        text = abridge(run.answer(0, LONGEST_PROMPT), AFTER_CHARS // len(runs))
+        return f'<answer run="{run.pid}" agent="{run.record.agent}">\n{text}\n</answer>'
+
+    return AFTER_PROMPT.format(answers="\n\n".join(map(answer, runs)), prompt=prompt).rstrip()
+
+
 def review_text(run: Run, prompt: str) -> str:
     task = abridge(run.prompt(), DIGEST_CHARS)
     if earlier := run.previous():
@@ -4980,22 +5463,73 @@ def review_text(run: Run, prompt: str) -> str:
     return REVIEW_PROMPT.format(task=task, diff=diff_for_review(run), prompt=prompt).rstrip()
 
 
-# === 14. The queue ===============================================================================
+# === 15. The queue ===============================================================================
 # Every run that has not ended holds a numbered ticket. It has the file `queued` until it starts.
+# While it needs other runs to end first it also has `waiting`, and is in no one's way for a slot.
 
 LONGEST_QUEUE = 200
 
 
-def refuse_clash(record: RunRecord, active: list[Run]) -> None:
+def refuse_clash(job: Job, record: RunRecord, active: list[Run]) -> None:
     """With the store locked: turn away a run that cannot go beside those that are going."""
     if sum(run.has("queued") for run in active) >= LONGEST_QUEUE:
         raise Error(f"The queue is full, at {LONGEST_QUEUE} runs; wait for some, or kill some.")
-    remedy = "wait for that run or kill it, then try again."
-    if record.in_place and (other := next(filter(Run.alive, session_runs(record.resumes)), None)):
-        raise Error(f"The session {record.resumes} is busy in run {other.pid}; {remedy}")
-    for other in active:
-        if share_worktree(record, other.record):
-            raise Error(f"Run {other.pid} is writing in that worktree; {remedy}")
+    if job.session_id and record.in_place and (other := session_user(job.session_id)):
+        raise Error(
+            f"The session {job.session_id} is busy in run {other.pid}; follow_up can wait for it."
+        )
+
+
+def session_user(session_id: str) -> Run | None:
+    return next(filter(Run.alive, session_runs(session_id)), None)
+
+
+def sources_of(record: RunRecord) -> list[str]:
+    """The addresses of the runs that a run takes something from."""
+    return list(filter(None, [*record.after, record.follows, record.reviews]))
+
+
+def obstacles(job: Job, record: RunRecord, earlier: Iterable[Run]) -> list[Run]:
+    """The runs that must end first. All are older, so no two can wait for each other."""
+    needed = record.after if job.session_id else sources_of(record)
+    found = [run for run in map(Run.at, needed) if run and not settle(run)]
+    agent, source = (
+        Config(job.config_path, job.config).backend(record.agent).agent,
+        Run.at(record.follows),
+    )
+    in_session = []
+    if source and agent.has_sessions and not agent.can_fork and not job.session_id:
+        in_session = [run.id for run in session_runs(usable_session(source))]
+    for other in earlier:
+        sibling = (
+            in_session
+            and other.record.follows == record.follows
+            and other.record.agent == record.agent
+        )
+        if (
+            sibling or other.id in in_session or share_worktree(record, other.record)
+        ) and other.alive():
+            found.append(other)
+    return found
+
+
+def broken_dependency(job: Job, record: RunRecord) -> Outcome | None:
+    """The outcome of a run that is not going to start, because of one that it waits for."""
+    for address in record.after if job.session_id else sources_of(record):
+        run, pid = Run.at(address), address.split("/")[1]
+        if not run:
+            return failure("dependency", f"Run {pid} was deleted, so this one did not start.", None)
+        if (ended := settle(run)) and ended.failed:
+            cancelled = ended.cancels and (address in record.after or job.source_was_going)
+            if cancelled or address in record.after:
+                outcome = failure(
+                    "dependency",
+                    f"Run {pid} failed ({ended.kind}), so this one did not start.",
+                    None,
+                )
+                outcome.cancels = cancelled
+                return outcome
+    return None
 
 
 def share_worktree(one: RunRecord, other: RunRecord) -> bool:
@@ -5012,6 +5546,7 @@ def lane(run: Run) -> tuple[int, str]:
 def blocker(run: Run, active: list[Run]) -> Run | None:
     """The run that must start or end before a queued one may start."""
     peers = [other for other in active if lane(other)[0] == lane(run)[0]]
+    peers = [other for other in peers if not other.has("waiting")]
     working = [other for other in peers if not other.has("queued")]
 
     def at_agent_limit(candidate: Run) -> bool:
@@ -5027,13 +5562,14 @@ def blocker(run: Run, active: list[Run]) -> Run | None:
 
 
 def wake_queue() -> None:
-    """Ring the first queued run of each lane. Each rings the next when it starts or ends."""
-    heads = {lane(run): run for run in reversed(ticket_holders()) if run.has("queued")}
+    """Ring those that wait, and the first in each lane. That rings the next when it starts."""
+    queued = [run for run in reversed(ticket_holders()) if run.has("queued")]
+    heads = {run.id if run.has("waiting") else lane(run): run for run in queued}
     for run in heads.values():
         ring(run.path("bell"))
 
 
-# === 15. Supervisor ==============================================================================
+# === 16. Supervisor ==============================================================================
 # A fresh interpreter for each run, since forking a threaded server is not safe.
 #
 # The launcher starts it and waits for one line. The supervisor prepares the first step, publishes
@@ -5043,6 +5579,8 @@ def wake_queue() -> None:
 # calls `rescue`. If the guard dies too, the next reader finds the lock free and calls `bury`.
 
 LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
+RETRY_SECONDS = 60  # how long it may go on retrying, if there is a fallback
+FALLBACK_KINDS = ("quota", "auth", "network", "overloaded")
 STOP_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 15: "SIGTERM"}
 BOOTSTRAP = (
     "import marshal, os, sys; tag, entry, *rest = sys.argv[1:]; "
@@ -5128,6 +5666,12 @@ def rescue(stored: Json, folder: str) -> None:
         record_changes(run)
 
 
+def killed(message: str, exit_code: int) -> Outcome:
+    outcome = failure("killed", message, exit_code)
+    outcome.cancels = True
+    return outcome
+
+
 class Runner:
     """Starts a run's steps, watches each to its end, and keeps the run's files up to date."""
 
@@ -5140,6 +5684,7 @@ class Runner:
         self.clock = 0.0  # seconds that the steps have had
         self.saved_session = ""
         self.saving = True
+        self.has_spare = False  # a fallback could take over
 
     def start(self, stride: Stride) -> None:
         run, launch, number = self.run, stride.launch, len(self.steps)
@@ -5150,7 +5695,10 @@ class Runner:
         self.stride, launch.text = stride, ""
         self.steps.append(stride.step)
         self.fold.begin(number, stride.step)
-        run.record.adopt(stride.step)
+        if stride.step.kind == "agent":
+            run.record.adopt(stride.step)
+        else:
+            paths[2] = paths[1]  # a command's two streams are read as one
         self.save_record()
         with ExitStack() as stack:
             modes = zip(paths, ("rb", "ab", "ab"), strict=True)
@@ -5169,10 +5717,14 @@ class Runner:
         with suppress(OSError):
             replace_file(run.path("child-pid"), b"%d\n" % pid)
 
-    def save_record(self) -> None:
+    @property
+    def is_plain(self) -> bool:
+        return all(step.kind == "agent" and not step.cause for step in self.steps)
+
+    def save_record(self, whole: bool = False) -> None:
         """A plain run's record is whole from the start, and is written only once."""
         record = self.run.record
-        record.steps = [step.dump() for step in self.steps] if len(self.steps) > 1 else []
+        record.steps = [] if self.is_plain and not whole else [step.dump() for step in self.steps]
         if record.dump() != self.run.read("run.json"):
             replace_file(self.run.path("run.json"), record.encode())
 
@@ -5191,11 +5743,40 @@ class Runner:
                 self.fold.skip_backlog()
                 ending = stopped
         self.fold.flush(final=True)
-        return self.judge(ending) if isinstance(ending, int) else ending
+        step = self.steps[-1]
+        judge = self.judge if step.kind == "agent" else self.judge_command
+        outcome = judge(ending) if isinstance(ending, int) else ending
+        self.conclude(outcome)
+        return outcome
+
+    def conclude(self, outcome: Outcome) -> None:
+        step = self.steps[-1]
+        step.status, step.exit_code, step.error = (
+            outcome.status,
+            outcome.exit_code or 0,
+            outcome.error,
+        )
+        if not self.is_plain:
+            step.size = file_size(self.fold.stdout.path)
+            with suppress(OSError):  # a full disk must not cost the outcome
+                self.save_record()
+            self.fold.end()
+            self.save()
+
+    def judge_command(self, code: int) -> Outcome:
+        if code == 0:
+            return success()
+        step, code = self.steps[-1], code if code > 0 else 128 - code
+        output = self.run.tail(self.fold.stdout.path, 1000).strip()
+        message = (
+            f"The {step.kind} command `{one_line(step.command, 200)}` exited with code {code}."
+        )
+        return failure(step.kind, f"{message}\n{output}".strip(), code)
 
     def watch(self) -> int | Outcome:
         """Return the step's exit code or, if it had to be stopped, the outcome."""
         last_tick, last_output, last_busy = time.monotonic(), self.clock, self.clock
+        last_served, size = self.clock, 0  # when it was last not retrying; a command's output
         while True:
             now = time.monotonic()
             self.clock += min(now - last_tick, 2)  # a longer gap means that we were suspended
@@ -5203,14 +5784,21 @@ class Runner:
             code, stopped = self.tree.exit_code(), self.stop_request()
             if code == 0 or (code and not stopped):  # a clean exit beats a late kill
                 return code
-            if output := self.catch_up(final=False):
-                last_output = self.clock
+            if (output := self.catch_up(final=False)) or size != self.fold.stdout.size:
+                last_output, size = self.clock, self.fold.stdout.size
             elif self.clock - last_output > 1:
                 self.fold.flush(final=False)
                 if self.fold.events:
                     self.save()
             if output or not self.has_finished():
                 last_busy = self.clock
+            if not (reason := self.fold.facts.retrying) or not self.has_spare:
+                last_served = self.clock
+            elif self.clock - last_served > RETRY_SECONDS and not stopped:
+                self.stop_agent()
+                kind = failure_kind(self.fold.facts.kind, f"status {reason}")
+                message = f"The agent was stopped after {RETRY_SECONDS} s of retrying: {reason}"
+                return failure(kind if kind in FALLBACK_KINDS else "overloaded", message, 143)
             quiet = self.clock - last_output
             stopped, limit = (
                 stopped or self.session_failure() or self.flood(),
@@ -5229,11 +5817,13 @@ class Runner:
 
     def stop_request(self) -> Outcome | None:
         if self.run.has("stop"):
-            return failure("killed", "The run was killed on request.", 143)
+            if follower := read_bytes(self.run.path("stop")).decode(errors="replace").split():
+                return failure(
+                    "killed", f"The run was interrupted by its follow-up, {follower[0]}.", 143
+                )
+            return killed("The run was killed on request.", 143)
         if number := self.bell.signal:
-            return failure(
-                "killed", f"The run was stopped by {STOP_SIGNALS[number]}.", 128 + number
-            )
+            return killed(f"The run was stopped by {STOP_SIGNALS[number]}.", 128 + number)
         return None
 
     def stop_agent(self) -> None:
@@ -5248,7 +5838,8 @@ class Runner:
 
     def has_finished(self) -> bool:
         facts = self.fold.facts
-        return facts.finished and not facts.background_tasks and facts.wake_at <= time.time()
+        pending = facts.background_tasks or facts.wake_at > time.time()
+        return facts.finished and not pending and self.steps[-1].kind == "agent"
 
     def session_failure(self) -> Outcome | None:
         message = f"The agent has no session {self.run.record.resumes}; check the id."
@@ -5308,7 +5899,7 @@ class Runner:
             return success()
         if -code in STOP_SIGNALS:
             self.stop_everything()
-            return failure("killed", f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
+            return killed(f"The agent was stopped by {STOP_SIGNALS[-code]}.", 128 - code)
         if code < 0:
             self.stop_agent()
             return failure("agent", f"The agent died of signal {-code}.", 1)
@@ -5332,26 +5923,46 @@ class Supervisor:
     """Owns one run, from its place in the queue to its outcome."""
 
     def __init__(self, job: Job) -> None:
-        self.record = record = RunRecord(job.record)
-        self.planner = Planner(job, record)
+        self.job, self.record = job, RunRecord(job.record)
+        self.planner = Planner(job, self.record)
+        self.first: Stride | None = None  # the agent's first turn, once it has been prepared
+        self.ahead: list[Run] = []  # what it was last seen to be waiting for
         self.admitted = False
         c_library()  # loading it is slow, so not while the store is locked
-        with self.planner.in_place():
-            self.first = self.planner.first_turn()
-            record.adopt(self.first.step)
+        with ExitStack() as stack:
+            is_linked = bool(sources_of(self.record))
+            if not (is_linked and self.must_wait(ticket_holders())):
+                stack.enter_context(self.planner.in_place())
+                self.prepare()
             self.join_queue()
+        if job.interrupt and job.source_was_going and (source := Run.at(self.record.follows)):
+            with suppress(OSError):
+                if source.alive():
+                    request_stop(source, b"%d " % self.run.pid)
+
+    def must_wait(self, earlier: list[Run]) -> bool:
+        return bool(
+            obstacles(self.job, self.record, earlier) or broken_dependency(self.job, self.record)
+        )
+
+    def prepare(self) -> None:
+        self.first = self.planner.first_turn()
+        self.record.adopt(self.first.step)
 
     def join_queue(self) -> None:
         with store_lock():
             active = active_runs()
-            refuse_clash(self.record, active)
+            refuse_clash(self.job, self.record, active)
+            if sources_of(self.record) and self.must_wait(active):  # one may have come meanwhile
+                self.first = None
             self.record.pid = detach(taken=lambda pid: any(pid_folders(pid)))
             self.record.start_time = timestamp(time.time())
             self.run = Run(state_path("cwds", self.record.key, str(self.record.pid)), self.record)
             self.record.bound = len(self.run.marker.ids) == 1 and dies_with_client()
             try:
                 self.publish()
-                self.take_turn([*active, self.run])
+                if self.first:
+                    self.take_turn([*active, self.run])
             except (Error, OSError):
                 remove_folder(self.run.folder)
                 raise
@@ -5363,7 +5974,13 @@ class Supervisor:
             os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT
         )
         lock_file(self.lock, shared=False, block=True)
-        for name in ("queued", "stdout.log", "stderr.log", "unread"):
+        for name in (
+            "queued",
+            "stdout.log",
+            "stderr.log",
+            "unread",
+            *([] if self.first else ["waiting"]),
+        ):
             append_file(run.path(name))
         append_file(run.path("summary.json"), compact({"final": False}))
         append_file(run.path("exit-status.tmp"), b" " * OUTCOME_BYTES)
@@ -5375,7 +5992,9 @@ class Supervisor:
             os.dup2(errors.fileno(), 2)
         self.runner = Runner(run, self.lock)
         self.ticket = issue_ticket(run)
-        self.runner.claim_session(self.record.resumes if self.record.in_place else "")
+        self.runner.claim_session(
+            self.record.resumes if self.first and self.record.in_place else ""
+        )
 
     def write_meta(self) -> None:
         run, planner = self.run, self.planner
@@ -5385,33 +6004,142 @@ class Supervisor:
         replace_file(run.path("meta.json"), compact(meta))
 
     def take_turn(self, active: list[Run]) -> None:
-        """With the store locked: start the first step, unless another run is in the way."""
-        self.ahead = blocker(self.run, active)
+        """With the store locked: take a slot, unless another run is in the way.
+
+        An agent that is ready starts here and now, so that runs start in order.
+        """
+        self.ahead = list(filter(None, [blocker(self.run, active)]))
         if not self.ahead:
             self.runner.fold.facts.began = time.time()
-            self.runner.start(self.first)
+            if self.first and not self.planner.setup_command():
+                self.runner.start(self.first)
             self.admitted = True
             remove_file(self.run.path("queued"))
 
-    def wait_in_queue(self) -> Outcome | None:
-        """Return when the run has its slot, or with the outcome if it is killed first."""
-        while not self.admitted:
-            rung = self.runner.bell.wait(1)  # a run that dies rings no one
+    def wait_for_others(self) -> Outcome | None:
+        """Return when nothing is left to wait for, or with the outcome if it is not to start."""
+        while self.run.has("waiting"):
             if stopped := self.runner.stop_request():
                 return stopped
-            if rung or not (self.ahead and self.ahead.has("queued") and self.ahead.alive()):
+            if self.ahead and all(map(Run.alive, self.ahead)):
+                self.runner.bell.wait(1)  # a run that dies rings no one
+                continue
+            earlier = itertools.takewhile(lambda other: other.id != self.run.id, ticket_holders())
+            self.ahead = obstacles(self.job, self.record, earlier)
+            if broken := broken_dependency(self.job, self.record):
+                return broken
+            if not self.ahead:
+                remove_file(self.run.path("waiting"))
+                ring(self.run.path("bell"))
+        return None
+
+    def wait_for_slot(self) -> Outcome | None:
+        """Return when the run has its slot, or with the outcome if it is killed first."""
+        while not self.admitted:
+            rung = self.runner.bell.wait(1)
+            if stopped := self.runner.stop_request():
+                return stopped
+            if rung or not any(run.has("queued") and run.alive() for run in self.ahead):
                 with store_lock():
                     self.take_turn(active_runs())
                 if self.admitted:
                     wake_queue()
         return None
 
+    def take_steps(self) -> Outcome:
+        """Setup; then the agent, its fallbacks and its checks, until one ends the run."""
+        planner, attempt = self.planner, 1
+        if not self.first:  # it has waited, and takes its session, diff and worktree now
+            with planner.in_place():
+                self.prepare()
+            self.write_meta()
+        assert self.first
+        stride = self.first
+        if not self.runner.steps and (outcome := self.set_up()).failed:
+            return outcome
+        while True:
+            outcome = self.perform(stride)
+            if outcome.kind in FALLBACK_KINDS and planner.spares:
+                stride = planner.fallback(self.as_stored())
+                continue
+            if outcome.failed:
+                return outcome
+            outcome, correction = self.check()
+            if not correction or attempt >= self.record.attempts:
+                return outcome
+            attempt += 1
+            stride = planner.retry(self.as_stored(), correction)
+
+    def as_stored(self) -> Run:
+        """The run as a follow-up would find it."""
+        self.runner.save_record(whole=True)
+        self.runner.save()
+        return Run(self.run.folder, RunRecord(self.record.dump()))
+
+    def perform(self, stride: Stride) -> Outcome:
+        runner, worktree = self.runner, self.planner.worktree
+        is_command = stride.step.kind != "agent"
+        runner.has_spare = bool(self.planner.spares) and not is_command
+        if runner.stride is not stride:
+            if worktree and is_command:
+                open_command(worktree)
+            if stopped := runner.stop_request() or runner.over_limit(quiet=0):
+                runner.stop_everything()
+                return stopped
+            runner.start(stride)
+            runner.save()
+        return runner.finish()
+
+    def run_command(self, kind: str, command: str) -> Outcome:
+        try:
+            return self.perform(self.planner.command(kind, command))
+        finally:
+            if self.planner.worktree:
+                close_command(self.planner.worktree)
+
+    def set_up(self) -> Outcome:
+        worktree, command = self.planner.worktree, self.planner.setup_command()
+        if not worktree or not command:
+            return success()
+        worktree.state.setup, worktree.state.prepared = (
+            self.record.setup or worktree.state.setup,
+            False,
+        )
+        outcome = self.run_command("setup", command)
+        worktree.state.prepared = not outcome.failed
+        worktree.save()
+        self.record.empty_submodules = empty_submodules(worktree)
+        return outcome
+
+    def check(self) -> tuple[Outcome, str]:
+        """Judge the agent's work. If another attempt could mend it, also say what to tell it."""
+        if (command := self.record.verify) and (
+            outcome := self.run_command("verify", command)
+        ).failed:
+            if outcome.kind != "verify" or outcome.exit_code in (126, 127):  # it could not be run
+                return outcome, ""
+            output = self.run.command_output(len(self.runner.steps) - 1, CHECK_BYTES).strip()
+            return outcome, VERIFY_PROMPT.format(
+                command=command, code=outcome.exit_code, output=output
+            )
+        if schema := self.planner.schema:
+            run = self.as_stored()
+            if complaint := schema.complaint(final_answer(run, summarise(run))):
+                outcome = failure("schema", f"The answer does not meet the schema: {complaint}.", 1)
+                turn = self.runner.steps[run.last_turn]
+                turn.status, turn.error = outcome.status, outcome.error
+                return outcome, MISMATCH_PROMPT.format(complaint=complaint)
+        return success(), ""
+
     def run_to_end(self) -> None:
         runner = self.runner
         try:
-            outcome = self.wait_in_queue() or runner.finish()
+            outcome = self.wait_for_others() or self.wait_for_slot() or self.take_steps()
         except (Error, OSError) as error:
             outcome = failure("agent", explain(error), 1)
+        if not runner.is_plain:
+            with suppress(OSError):
+                runner.save_record()
         runner.fold.facts.final = True
         runner.save()
         record_changes(self.run)
@@ -5424,7 +6152,7 @@ class Supervisor:
         wake_queue()
 
 
-# === 16. Calls ===================================================================================
+# === 17. Calls ===================================================================================
 # A request in progress, whoever made it: how it waits, and how its reply is made to fit.
 
 WATCHERS: dict[str, set[Call]] = {}  # by run address: the calls that wait for its end
@@ -5528,7 +6256,7 @@ def wait_for(
     return any(enough([settle(run) for run in runs]) for _ in call.ticks(runs, seconds))
 
 
-# === 17. Declarations ============================================================================
+# === 18. Declarations ============================================================================
 # An operation is declared once. Its MCP tool, its command and their checks come from that.
 
 
@@ -5539,6 +6267,7 @@ class Param:
         "text": ({"type": "string"}, "text", "TEXT"),
         "prose": ({"type": "string"}, "text", "TEXT"),  # in no argv, so it may hold a NUL
         "texts": ({"type": "array", "items": {"type": "string"}}, "a list of texts", "TEXT"),
+        "json": ({"type": "object"}, "a JSON object", "FILE"),
         "flag": ({"type": "boolean"}, "true or false", ""),
         "number": ({"type": "number"}, "a number", "N"),
         "whole": ({"type": "number"}, "a whole number", "N"),
@@ -5613,6 +6342,8 @@ class Param:
             if "\0" in value and self.kind == "text":
                 raise UsageError(f"{label} has a NUL character in {quote(value)}; remove it.")
             return value
+        if self.kind == "json" and isinstance(value, dict):
+            return value
         if self.kind == "flag" and value in (True, False):
             return bool(value)
         return self.check_number(value, f"{label} must be {self.wanted()}, not {quote(given)}.")
@@ -5682,7 +6413,7 @@ PIDS = Param("pids", "pids", flags="PID...", required=True)
 VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
 
 
-# === 18. Results =================================================================================
+# === 19. Results =================================================================================
 
 BOUND_WARNING = "This client keeps its processes in a Windows job, so the run ends when it closes."
 LOG_TAIL, VERBOSE_LOG_TAIL = 500, MB  # characters of each raw log
@@ -5693,7 +6424,7 @@ class Result:
 
     def __init__(self, run: Run, room: int | None, verbose: bool = False, offset: int = 0) -> None:
         self.run, self.verbose, self.offset = run, verbose, offset
-        self.facts = summarise(run)
+        self.facts, self.steps = summarise(run), run.steps
         self.message = run.answer(offset, None if room is None else room + 1)
         self.tools, self.all_tools = tool_calls(run, room) if verbose else ([], True)
         self.answered = bool(self.message or (offset and run.answer(0, 1)))
@@ -5709,6 +6440,10 @@ class Result:
             name: (file, run.tail(file, self.log_tail * 4 + 4)) for name, file in files.items()
         }
         self.prompt = run.prompt() if verbose else ""
+        self.output: Json = {}
+        if run.record.has_schema and run.status == "completed" and not offset:
+            with suppress(ValueError):
+                self.output = {"output": answer_value(final_answer(run, self.facts))}
         self.changes = run.read("changes.json") if run.outcome else {}
         self.rest = (self.ending(run.outcome) if run.outcome else self.progress()) | self.details()
         run.check_stored()
@@ -5737,13 +6472,38 @@ class Result:
     def details(self) -> Json:
         run, facts = self.run, self.facts
         return present(
-            usage=facts.usage,
+            verify=self.verdict(),
+            steps=len(self.steps) > 1
+            and [self.describe_step(n) for n in range(len(self.steps))][-50:],
+            usage=total_usage([*facts.earlier_usage.values(), facts.usage]),
             api_key_source=facts.api_key,
             access=run.marker.access != "full" and run.marker.access,
             denied_tools=facts.denied,
             handoff_from=run.record.handoff_from,
             review_of=run.record.review_of,
             **self.worktree_details(),
+        )
+
+    def verdict(self) -> Json:
+        """The last check that ran to its end."""
+        for number, step in reversed(list(enumerate(self.steps))):
+            if step.kind == "verify" and step.status:
+                passed = step.status == "completed"
+                output = self.run.command_output(
+                    number, LOG_TAIL if passed and not self.verbose else CHECK_BYTES
+                )
+                return {"passed": passed, "exit_code": step.exit_code, "output": output}
+        return {}
+
+    def describe_step(self, number: int) -> Json:
+        step, is_last_turn = self.steps[number], number == self.run.last_turn
+        usage = self.facts.usage if is_last_turn else self.facts.earlier_usage.get(str(number))
+        return present(
+            kind=step.kind,
+            model=step.model or step.agent,
+            status=step.status or ("failed" if self.run.outcome else "running"),
+            error_kind=step.error.get("kind"),
+            usage=usage,
         )
 
     def worktree_details(self) -> Json:
@@ -5777,7 +6537,13 @@ class Result:
             tools = leading(self.tools, cap)
             result["agentOutput"] = self.agent_output(self.message[:cap], tools)
             mark("tools", "stdout.log", tools is not self.tools or not self.all_tools)
+        if self.output:  # a value cannot be cut, so it is whole or absent
+            fits = len(compact(self.output)) <= max(cap, 100)
+            result.update(self.output if fits else {})
+            mark("output", "answer.txt", not fits)
         result.update(self.rest)
+        if len(printed := pick(result, str, "verify", "output")) > cap:
+            result["verify"] = {**result["verify"], "output": printed[len(printed) - cap :]}
         if "error" in result:
             message = pick(result, str, "error", "message")
             result["error"] = {**result["error"], "message": shorten(message, max(cap, 100))}
@@ -5803,6 +6569,13 @@ class Result:
     def outline(self) -> Json:
         """The least that a result may be, when very many share one reply."""
         return {"pid": self.run.pid, "status": self.run.status, "truncated": True}
+
+
+def total_usage(parts: list[Json]) -> Json:
+    """A cost that only some of the steps know would be too low, so it is left out."""
+    parts = [part for part in parts if part]
+    keys = [key for key in (parts[0] if parts else ()) if all(key in part for part in parts)]
+    return {key: round(sum(part[key] for part in parts), 8) for key in keys}
 
 
 def leading(items: list[Json], cap: int) -> list[Json]:
@@ -5835,7 +6608,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     return reply
 
 
-# === 19. Operations ==============================================================================
+# === 20. Operations ==============================================================================
 
 # --- Starting, listing and waiting ---
 
@@ -5843,9 +6616,10 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
 @Operation(
     "run",
     "run",
-    f"Start a coding agent ({AGENT_TITLES}) in the background and "
-    "return its pid. It sees only the prompt and outlives this client. For parallel work start "
-    "several, then wait for them all; give each a worktree if they edit one repository.",
+    "Start a coding agent in the background and return its pid. It sees only the prompt and "
+    "outlives this client. For parallel work start several, each with a worktree if they edit, "
+    "then wait for all. Give verify whenever a command can check the work. Start a whole pipeline "
+    "at once: after, follow_up and review wait for runs that are still going.",
     Param("prompt", "prose", "The whole task.", "PROMPT... --prompt"),
     Param("prompt_file", "text", "A file that holds the prompt."),
     Param(
@@ -5873,13 +6647,46 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param(
         "follow_up",
         "pid",
-        "Ended run to continue, with its settings; any model may take over.",
+        "Run to continue, with its settings; any model may take over.",
         never_empty=True,
     ),
-    Param("review", "pid", "Ended run whose diff a new read-only agent reviews.", never_empty=True),
+    Param("review", "pid", "Run whose diff a new read-only agent reviews.", never_empty=True),
     Param("access", "text", "Default full: no approvals, no sandbox.", choices=ACCESS_LEVELS),
     Param("worktree", "flag", "Work in a private copy of the repository; apply it later."),
     Param("base", "text", "Start the worktree clean, at this commit.", never_empty=True),
+    Param("interrupt", "flag", "With follow_up: stop that run now, to steer it."),
+    Param(
+        "after", "pids", "Start when these have completed, with their answers before the prompt."
+    ),
+    Param(
+        "setup",
+        "text",
+        "Shell command that prepares the worktree, such as npm ci.",
+        never_empty=True,
+    ),
+    Param(
+        "verify",
+        "text",
+        "Shell command that must pass, such as the tests. The agent gets its failures to fix.",
+        never_empty=True,
+    ),
+    Param(
+        "attempts",
+        "whole",
+        "For verify and output_schema; default 3.",
+        within=(1, 100),
+        never_empty=True,
+    ),
+    Param(
+        "output_schema",
+        "json",
+        "JSON Schema for the answer, which is returned in output.",
+        shell_about="A file with a JSON Schema that the answer must meet.",
+        never_empty=True,
+    ),
+    Param(
+        "fallback", "texts", "Models that take over, in order, after a quota error or an outage."
+    ),
     Param("max_seconds", "number", "Stop after this long.", within=(0.001, 2**53)),
     Param("idle_seconds", "number", "Stop after this long silent.", within=(0.001, 2**53)),
     Param("quiet", "flag", "Print just the pid.", "--quiet -q", only="shell"),
@@ -6060,7 +6867,7 @@ class Window:
             if self.full:
                 break
             self.position = after
-            wanted = event["kind"] == "message" or self.with_tools
+            wanted = event["kind"] == "message" or self.with_tools or event.get("at") == sys.maxsize
             if wanted and (pick(event, int, "step"), pick(event, int, "at")) > self.old_output:
                 self.found.append(({k: v for k, v in event.items() if k in self.SHOWN}, after))
         return not self.run.outcome
@@ -6235,10 +7042,10 @@ def clean_up(call: Call, arguments: Json) -> Json:
     else:
         runs = own_runs(call)
     spare_unread = "pids" not in arguments and not arguments.get("force")
-    removed, kept = [], []
+    removed, kept, waiting = [], [], [run for run in ticket_holders() if run.alive()]
     for run in runs:
         with suppress(UnknownRun):
-            reason = reason_to_keep(run, spare_unread)
+            reason = reason_to_keep(run, spare_unread, waiting)
             if "older_than" in arguments and end_time(run) > cutoff:
                 continue
             if reason:
@@ -6279,9 +7086,11 @@ def end_time(run: Run) -> str:
     return (run.outcome and run.outcome.end_time) or run.record.start_time
 
 
-def reason_to_keep(run: Run, spare_unread: bool) -> str:
+def reason_to_keep(run: Run, spare_unread: bool, waiting: list[Run]) -> str:
     if not settle(run):
         return "it is still running"
+    if waiter := next((w for w in waiting if run.address in sources_of(w.record)), None):
+        return f"run {waiter.pid} needs it"
     if (worktree := Worktree.of(run)) and worktree.exists:
         return "its worktree is still there; discard it first"
     return (
@@ -6386,6 +7195,7 @@ def list_aliases(call: Call, arguments: Json) -> Json:
     "Give a model, and optionally an effort, a short name.",
     ALIAS_NAME,
     Param("model", "text", flags="MODEL", required=True),
+    Param("fallback", "texts", "A model that takes over after a quota error or an outage."),
     Param(
         "effort",
         "text",
@@ -6398,7 +7208,10 @@ def add_alias(call: Call, arguments: Json) -> Json:
     name, effort = arguments["name"], arguments.get("effort", "").strip().lower()
     with Config.editing(must_exist=False) as config:
         status = "updated" if name in config.user_aliases else "added"
-        entry = {"model": arguments["model"], **present(reasoning_effort=effort)}
+        entry = {
+            "model": arguments["model"],
+            **present(reasoning_effort=effort, fallback=arguments.get("fallback")),
+        }
         config.user_aliases[name] = entry
         alias = config.check_alias(name, entry)
         for other, target in config.aliases.items():
@@ -6433,7 +7246,8 @@ def held_worktree(pid: int, idle: bool = True, with_work: bool = True) -> Iterat
         raise Error(f"Run {pid} has no worktree; its changes are in {run.record.work_folder}.")
     with holding(worktree):
         if with_work and not worktree.has_work:
-            raise Error(f"The worktree of run {pid} was discarded with its work; start a new run.")
+            remedy = "wait until it has started" if worktree.is_awaited() else "start a new run"
+            raise Error(f"Run {pid} has no checkout and no saved work; {remedy}.")
         if idle and (other := worktree.user_run()):
             raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
         yield worktree
@@ -6659,7 +7473,7 @@ def act_on_worktree(call: Call, arguments: Json) -> Any:
     return action.perform(call, given)
 
 
-# === 20. JSON-RPC and MCP ========================================================================
+# === 21. JSON-RPC and MCP ========================================================================
 # A tools server on two byte streams, for both eras of the protocol.
 
 MODERN = "2026-07-28"  # stateless: each request names its revision
@@ -6988,12 +7802,12 @@ class Server:
             self.notify("notifications/tools/list_changed", {"_meta": meta})
 
 
-# === 21. Agent server ============================================================================
+# === 22. Agent server ============================================================================
 
 REPLY_BYTES = 32_000
 SHORT_WAIT_SECONDS = 50
 PATIENT_CLIENTS = ("claude-code", "codex-mcp-client", "gemini-cli-mcp-client")
-TOOL_LIST_BYTES = 6000  # every conversation pays for it
+TOOL_LIST_BYTES = 7000  # every conversation pays for it
 
 
 class ToolCall(Call):
@@ -7030,8 +7844,8 @@ class AgentServer(Server):
     def instructions(self) -> str:
         return (
             "Hands work to other coding agents. Start one with run; wait returns its answer in "
-            "agentOutput.message. A failed run has error.kind; after quota, follow_up with "
-            "another vendor's model."
+            "agentOutput.message. An agent may claim success wrongly, so give run a verify command "
+            "where you can. A failed run has error.kind."
         )
 
     def list_tools(self, request: Request) -> Json:
@@ -7067,7 +7881,7 @@ def describe_tool(operation: Operation) -> Json:
     return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
 
 
-# === 22. Qodalis settings ========================================================================
+# === 23. Qodalis settings ========================================================================
 
 MCP_PATH = "/api/qcli/mcp"
 SESSIONS_PATH = "/api/v1/qcli/sessions"
@@ -7247,7 +8061,7 @@ def load_proxy_config(
     return ProxyConfig(with_env_file(os.environ if env is None else env, env_file))
 
 
-# === 23. Qodalis client ==========================================================================
+# === 24. Qodalis client ==========================================================================
 
 TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
@@ -8050,7 +8864,7 @@ class RemoteServer:
         start_thread(self.channel.say_goodbye).join(2)
 
 
-# === 24. Qodalis proxy ===========================================================================
+# === 25. Qodalis proxy ===========================================================================
 
 
 class ProxyServer(Server):
@@ -8110,7 +8924,7 @@ class ProxyServer(Server):
         self.remote.log("stopped")
 
 
-# === 25. Terminal output =========================================================================
+# === 26. Terminal output =========================================================================
 # How each command's reply looks to a person.
 
 COLOURS = {
@@ -8238,6 +9052,7 @@ def headline(result: Json) -> str:
         f"{usage.get('input_tokens')} tokens in, {usage.get('output_tokens')} out" if usage else "",
         f"${pick(usage, float, 'cost_usd'):.4f}" if "cost_usd" in usage else "",
         "still going at the timeout" if result.get("timed_out") else "",
+        {True: "verified", False: "not verified"}.get(dig(result, "verify", "passed"), ""),
         f"paid by {result['api_key_source']}" if "api_key_source" in result else "",
         f"retrying: {result['retrying']}" if "retrying" in result else result.get("doing", ""),
         result.get("warning", ""),
@@ -8258,6 +9073,9 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
         out.line(message.removesuffix("\n"))
     if "error" in result:
         notes.line(pick(result, str, "error", "message"), "failed")
+    if "steps" in result:
+        steps = (f"{step.get('model', step['kind'])} {status_of(step)}" for step in result["steps"])
+        notes.wrapped("Steps: ", ", ".join(steps))
     if "denied_tools" in result:
         notes.line(f"Denied: {', '.join(map(str, result['denied_tools']))}", "running")
     if dig(result, "error", "kind") == "auth" or "root/sudo" in result.get("stderr", ""):
@@ -8275,7 +9093,7 @@ def show_worktree(notes: Screen, result: Json) -> None:
     if result["worktree"]["exists"]:
         notes.line(f"{count} Next: ai-cli diff {pid}, then apply or discard.")
     else:
-        notes.line(f"{count} The worktree has been discarded.", "dim")
+        notes.line(count + " The worktree has been discarded." * ("changes" in result), "dim")
 
 
 def show_changes(screen: Screen, reply: Json) -> None:
@@ -8491,7 +9309,7 @@ class ShellCall(Call):
             self.drawn = len(lines)
 
 
-# === 26. Command line ============================================================================
+# === 27. Command line ============================================================================
 
 OUTPUT_FLAGS = (
     Param("json", "flag", "Print JSON, as when the output is piped."),
@@ -8678,6 +9496,12 @@ def prepare_run(call: ShellCall, given: Json) -> None:
         if not sys.stdin or sys.stdin.isatty():
             raise UsageError('The prompt is missing; write ai-cli run "the task", or pipe it in.')
         given["prompt"] = read_stdin()
+    if path := given.get("output_schema"):
+        text = read_text(absolute(path), "schema file", MB)
+        try:
+            given["output_schema"] = parse_json(text)
+        except ValueError as error:
+            raise UsageError(f"The schema file {path} {json_fault(text, error)}.") from None
     call.is_quiet = given.get("quiet", False)
     if given.get("wait"):
         call.wait_visibly(kill_it, "SIGINT")
@@ -8850,7 +9674,7 @@ def serve_after_the_script(*_: object) -> None:
         sys.exit(EXIT_FAILED)
 
 
-# === 27. Library =================================================================================
+# === 28. Library =================================================================================
 # It comes last, so that no `run`, `result` or `wait` above can mean one of these functions.
 
 
@@ -8875,6 +9699,13 @@ def run(
     base: str | None = None,
     max_seconds: float | None = None,
     idle_seconds: float | None = None,
+    interrupt: bool = False,
+    after: Sequence[int] = (),
+    setup: str | None = None,
+    verify: str | None = None,
+    attempts: int | None = None,
+    output_schema: dict[str, Any] | None = None,
+    fallback: Sequence[str] = (),
     wait: bool = False,
 ) -> dict[str, Any]:
     """Start a run as the MCP tool does, in the current folder by default. Raises Error."""
