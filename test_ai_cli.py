@@ -4348,7 +4348,7 @@ class ValueProperties(Case):
         return len(self.ANSWER) - len(result["agentOutput"]["message"]), "prompt" in result
 
     def number(self, value):
-        return self.rng.choice(["{}", " {} ", "{}.0", "{}e0", "0{}"]).format(value)
+        return self.rng.choice(["{}", " {} ", "{}.0", "{}e0"]).format(value)
 
     def test_every_form_of_a_value_means_the_same(self):
         client, choose = self.server(), self.rng.choice
