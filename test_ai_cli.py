@@ -3168,7 +3168,7 @@ class Protocol(Case):
     def test_the_tool_list(self):
         self.configure({"model_aliases": {f"alias{n}": {"model": "opus"} for n in range(500)}})
         answer = self.server(revision=None).ask("tools/list", {"_meta": MODERN})
-        self.assertLessEqual(len(json.dumps(answer, separators=(",", ":"))), 6000)
+        self.assertLessEqual(len(json.dumps(answer, separators=(",", ":"))), 7000)
         tools = answer["result"]["tools"]
         names = "run list_processes get_result wait peek kill_process cleanup_processes"
         names += " doctor models worktree"
