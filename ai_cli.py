@@ -649,10 +649,11 @@ if sys.platform == "win32":
         return (wintypes.DWORD * (size // 4))()  # item 4 has the flags
 
     def dies_with_client() -> bool:
-        """Whether we were kept in a job that kills its processes when its owner closes it."""
-        limits = job_limits()
+        """Whether we were kept in a job that may kill its processes when its owner closes it."""
+        limits, inside = job_limits(), wintypes.BOOL()
+        KERNEL.IsProcessInJob(wintypes.HANDLE(-1), None, ctypes.byref(inside))
         KERNEL.QueryInformationJobObject(None, 9, limits, ctypes.sizeof(limits), None)
-        return bool(limits[4] & JOB_KILL_ON_CLOSE)
+        return bool(inside and (limits[4] & JOB_KILL_ON_CLOSE or not limits[4]))  # 0: unknown
 
     def reap_detached(process: subprocess.Popen[bytes]) -> None:
         process.returncode = 0  # it is the supervisor itself, and Windows has no zombies
@@ -2332,6 +2333,9 @@ class OpenCode(Agent):
             "read": rules(root, links),
             **dict.fromkeys(("grep", "glob", "list"), "allow"),
         }
+        # Its searches go through a link that they are pointed at, and take no rule for a path.
+        if not all(is_program(link) and "bin" in link.split(os.sep)[-2:] for link in links):
+            permission.update(grep="deny", glob="deny", list="deny")
         if launch.access == "edit":
             permission["edit"] = rules(launch.project[0], links)
         name = f"ai-cli-{new_id()}"  # no config file can have added rules under this name
@@ -6415,7 +6419,7 @@ VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
 
 # === 19. Results =================================================================================
 
-BOUND_WARNING = "This client keeps its processes in a Windows job, so the run ends when it closes."
+BOUND_WARNING = "This client keeps its processes in a Windows job, so the run may end with it."
 LOG_TAIL, VERBOSE_LOG_TAIL = 500, MB  # characters of each raw log
 
 
