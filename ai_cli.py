@@ -319,6 +319,34 @@ def log(message: str) -> None:
         sys.stderr.flush()
 
 
+# --- JSON-RPC, for MCP and for ACP ---
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+NO_METHOD = -32601
+BAD_PARAMS = -32602
+INTERNAL = -32603
+BAD_VERSION = -32022
+UNDECLARED = -32021
+
+
+def rpc_error(code: int, message: str, data: Any = None) -> Json:
+    return {"error": {"code": code, "message": message, **({} if data is None else {"data": data})}}
+
+
+def is_id(value: Any) -> bool:
+    return type(value) in (str, int)
+
+
+def is_answer(message: Any) -> bool:
+    keys = pick(message, dict).keys()
+    return "method" not in keys and bool(keys & {"result", "error"})
+
+
+def rpc_line(**message: Any) -> bytes:
+    return json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n"
+
+
 # === 3. JSON Schema ==============================================================================
 # Enough of it to check an answer against what Pydantic and Zod write for plain data. A keyword
 # that is not here is refused, since to skip it would pass answers that the caller ruled out.
@@ -1301,6 +1329,7 @@ FAILURE_KINDS = {  # the first that matches the agent's words
 # Providers send an empty balance as 401 and a lack of capacity as 429, so there the words decide.
 REFINED_KINDS = {("auth", "quota"), ("quota", "overloaded")}
 NEVER_ASKED = "The model was never asked"
+REPORT = "ai-cli.report"  # the type of a line that we add to a log; see Launch.report
 
 
 class Choice(Record):
@@ -1320,6 +1349,7 @@ class Turn(Choice):
 
     resumes = ""  # the session that it continues
     in_place = False  # and does not fork
+    new_session = ""  # the id that we chose for its session, where the CLI lets us
     session_usage: Json = {}  # that session's tokens so far
 
 
@@ -1437,6 +1467,15 @@ class Reader:
             if 0 < cost < 2**53:
                 usage["cost_usd"] = round(usage.get("cost_usd", 0) + cost, 8)
 
+    def set_session_usage(self, tokens_in: int, tokens_out: int) -> None:
+        """For an agent that counts the whole session: this turn's share needs the count before."""
+        self.facts.session_usage = {"input_tokens": tokens_in, "output_tokens": tokens_out}
+        if (before := self.turn.session_usage) or not self.turn.resumes:
+            self.facts.usage = {}
+            self.add_usage(
+                *(n - pick(before, int, key) for key, n in self.facts.session_usage.items())
+            )
+
     def add_extra(self, **fields: Any) -> None:
         small = {key: clip(value, 200, 5) for key, value in fields.items() if value is not None}
         if len(compact(small)) < 4000:
@@ -1484,6 +1523,33 @@ class Reader:
         return entry
 
 
+class FragmentReader(Reader):
+    """For a format in which a message comes in pieces. The last message is the answer."""
+
+    def prepare(self) -> None:
+        self.fragments: list[str] = []
+        self.speaking = False
+
+    def read_fragment(self, text: str) -> None:
+        self.mark_working()
+        self.fragments.append(text)
+        if self.speaking:
+            self.set_answer(text, append=True)
+        elif text.strip():
+            self.set_answer("".join(self.fragments))
+            self.speaking = True
+        if len(self.fragments) > 2000:  # an endless message must not fill memory
+            self.flush(final=False)
+
+    def flush(self, final: bool) -> None:
+        self.say("".join(self.fragments))
+        self.fragments = []
+
+    def end_message(self) -> None:
+        self.flush(final=False)
+        self.speaking = False
+
+
 class TextReader(Reader):
     """For an agent from the config whose whole stdout is its answer."""
 
@@ -1506,6 +1572,15 @@ class TextReader(Reader):
             self.gap = line[len(text) :]
         elif self.gap is not None:
             self.gap += line
+
+
+def text_of(blocks: Any) -> str:
+    return "".join(pick(b, str, "text") for b in pick(blocks, list) if dig(b, "type") == "text")
+
+
+def leading_status_kind(words: str) -> str:
+    """Many clients put the HTTP status before the provider's own words."""
+    return STATUS_KINDS.get(int(words[:3]), "") if re.match(r"[0-9]{3}\b", words) else ""
 
 
 def describe_call(call_id: str, tool: str, given: Any, server: str) -> Json:
@@ -1568,10 +1643,23 @@ class Launch:
         self.fork = False
         self.text = ""  # the agent's input, which it may change too
         self.composed = False  # that has diffs, digests or output of ours, which attach no file
-        self.extra: list[str] = []  # the user's own arguments, from the config
+        self.extra: list[str] = []  # the user's own arguments
+        # What an agent may ask for:
+        self.new_session = ""  # see Turn
+        self.report = ""  # a JSON file that it writes as it ends, to be added to its log
+        self.dialogue: Callable[..., None] | None = None  # gets its stdout, its stdin and its log
 
-    def ask(self, *arguments: str) -> tuple[int, bytes, str]:
-        return capture([self.program, *arguments], env=self.env, cwd=self.cwd, timeout=30)
+    def ask(self, *arguments: str, data: bytes = b"") -> tuple[int, bytes, str]:
+        return capture([self.program, *arguments], data, env=self.env, cwd=self.cwd, timeout=30)
+
+    def listing(self, *arguments: str) -> str:
+        _, output, complaint = self.ask(*arguments)
+        return re.sub(ANSI_ESCAPE, "", output.decode(errors="replace") or complaint)
+
+    def keep_as_text(self, lead: str) -> None:
+        """Below full access, a prompt must not be taken for a command: those obey no policy."""
+        if self.access != "full" and self.text.lstrip().startswith("/"):
+            self.text = lead + self.text
 
     def settings_file(self, name: str, text: str) -> str:
         """Write a file that lasts as long as the run."""
@@ -1641,11 +1729,17 @@ class Agent:
         r"(?im)^(error: )?(unknown|unexpected|unrecognized) (option|argument|subcommand|feature)"
     )
     levels: Sequence[str] = ("full",)  # the access that it can be held to
+    scale: Sequence[str] = ()  # the efforts that we know of, from low to high, if it takes any
+    top_effort: dict[str, str] = {}  # for the models that are known to stop short of the last
+    variable = ""  # names its program, if that is not NAME_CLI_NAME
+    stands_in_for = ""  # an agent whose models come here if that is not installed
+    reopen = ""  # the word before a session's id that opens it in the CLI's own interface
     has_sessions = False
     can_fork = False
     always_forks = False
     uuid_sessions = False  # it takes any other id for the name of a new session
     folder_bound = False  # a session can only be continued in the folder where it began
+    fork_moves = False  # though a fork of it works anywhere
 
     def takes(self, model: str) -> bool:
         return bool(
@@ -1674,10 +1768,22 @@ class Agent:
 
     def model_flag(self, model: str) -> str:
         """What the CLI is told for a model name that was routed to it."""
-        return "" if model == self.name else model
+        if model in ("", self.name) or not self.pattern:
+            return "" if model == self.name else model
+        form = r"[^/\s-][^/\s]*/\S+" if "provider" in self.pattern else r"[^\s-].*"
+        if not re.fullmatch(re.escape(self.prefix) + form, model):
+            raise Error(
+                f"{quote(model)} is not a model of {self.title or self.name}; write {self.pattern}."
+            )
+        return model.removeprefix(self.prefix)
 
     def efforts(self, model: str) -> Sequence[str]:
-        return ()
+        top = self.top_effort.get(model)
+        return self.scale[: self.scale.index(top) + 1] if top else self.scale
+
+    def live_models(self, launch: Launch) -> list[str]:
+        """What the CLI offers today, by our names. Nothing, if it has no way to say."""
+        return []
 
     def arguments(self, launch: Launch) -> list[str]:
         return launch.extra
@@ -1701,6 +1807,7 @@ class Agent:
 
 class ClaudeReader(Reader):
     denial = r"No such tool available|[Pp]ermission to use .* denied"
+    as_text = "To send it as text, put a space before the prompt."
     ERROR_KINDS = {
         **dict.fromkeys(("authentication_failed", "oauth_org_not_allowed"), "auth"),
         **dict.fromkeys(("account_on_hold", "verification_required"), "auth"),
@@ -1750,7 +1857,10 @@ class ClaudeReader(Reader):
             texts = (pick(part, str, "text") for part in pick(block, list, "content"))
             output = next(filter(None, texts), block.get("content"))
             status = "failed" if block.get("is_error") else "success"
-            self.end_tool(pick(block, str, "tool_use_id"), output, status)
+            self.read_tool_result(pick(block, str, "tool_use_id"), output, status)
+
+    def read_tool_result(self, call_id: str, output: Any, status: str) -> None:
+        self.end_tool(call_id, output, status)
 
     def never_asked(self, event: Json) -> bool:
         """A hook or a built-in command took the prompt. A skill can count no turn too."""
@@ -1767,7 +1877,7 @@ class ClaudeReader(Reader):
             kind = self.facts.kind or STATUS_KINDS.get(pick(event, int, "api_error_status"), "")
             self.finish(False, text or errors or subtype, kind)
         elif self.never_asked(event):
-            remedy = " To send it as text, put a space before the prompt." * text.startswith("/")
+            remedy = f" {self.as_text}" if text.startswith("/") else ""
             self.finish(False, f"{NEVER_ASKED}. {shorten(text, 900)}{remedy}", "agent")
         else:
             self.finish(True)
@@ -1792,11 +1902,10 @@ class Claude(Agent):
     package, login = "@anthropic-ai/claude-code", "claude auth login"
     oldest, upgrade = "2.1.290", "claude update"
     levels = ACCESS_LEVELS
+    scale = ("low", "medium", "high", "xhigh", "max")
     has_sessions = can_fork = always_forks = True
+    reopen = "--resume"
     LOGIN_SETTINGS = r"apiKeyHelper|aws\w+|gcp\w+|forceLogin\w+|model\w*"
-
-    def efforts(self, model: str) -> Sequence[str]:
-        return ("low", "medium", "high", "xhigh", "max")
 
     def arguments(self, launch: Launch) -> list[str]:
         access = self.access_flags(launch)
@@ -1847,6 +1956,18 @@ class Claude(Agent):
     def logged_in(self, launch: Launch) -> bool | None:
         return launch.ask("auth", "status")[0] == 0
 
+    def live_models(self, launch: Launch) -> list[str]:
+        request = {
+            "type": "control_request",
+            "request_id": "1",
+            "request": {"subtype": "initialize"},
+        }
+        flags = "-p --input-format stream-json --output-format stream-json --verbose"
+        flags += " --strict-mcp-config --no-session-persistence"
+        lines = launch.ask(*flags.split(), data=compact(request) + b"\n")[1].splitlines()
+        found = (pick(parse_object(line), list, "response", "response", "models") for line in lines)
+        return [pick(model, str, "value") for models in found for model in models]
+
     def obstacle(self, launch: Launch) -> str:
         if is_root() and launch.env.get("IS_SANDBOX") != "1":
             return "Claude refuses full access as root: use another user, or --access edit."
@@ -1875,20 +1996,13 @@ class CodexReader(Reader):
             self.finish(False, pick(event, str, "error", "message"))
         elif kind == "turn.completed":
             self.finish(True)
-            self.read_usage(pick(event, dict, "usage"))
+            self.set_session_usage(
+                *(pick(event, int, "usage", f"{k}_tokens") for k in ("input", "output"))
+            )
             if not self.has_worked and not self.facts.usage:
                 self.finish(
                     False, f"{NEVER_ASKED}; check Codex's hooks, which can block a prompt.", "agent"
                 )
-
-    def read_usage(self, usage: Json) -> None:
-        """Codex counts the whole session, so this run's share needs the count before it."""
-        keys = ("input_tokens", "output_tokens")
-        self.facts.session_usage = {key: pick(usage, int, key) for key in keys}
-        before = self.turn.session_usage
-        if before or not self.turn.resumes:
-            self.facts.usage = {}
-            self.add_usage(*(pick(usage, int, key) - pick(before, int, key) for key in keys))
 
     def read_item(self, item: Json, done: bool) -> None:
         kind, call_id = pick(item, str, "type"), pick(item, str, "id")
@@ -1928,36 +2042,31 @@ class CodexReader(Reader):
 class Codex(Agent):
     name, title, prefix = "codex", "Codex", "gpt-"
     reader = CodexReader
-    aliases = {"codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"}}
+    aliases = {
+        "codex-ultra": {"model": "gpt-6-astra", "reasoning_effort": "ultra"},
+        "sol": {"model": "gpt-6.2-sol"},
+        "astra": {"model": "gpt-6.2-astra"},
+        "luna": {"model": "gpt-6-luna"},
+    }
     other_names = r"o[1-9](-.*)?|codex-mini.*"
     levels = ACCESS_LEVELS
     has_sessions = can_fork = uuid_sessions = True
-    TOP_EFFORT = {
-        "gpt-6-astra": "ultra",
-        "gpt-5.4": "xhigh",
-        "gpt-5.6-sol": "ultra",
-        "gpt-5.6-terra": "ultra",
-        "gpt-5.6-luna": "max",
-        "gpt-5.5": "xhigh",
-        "gpt-5.4-mini": "xhigh",
-        "gpt-5.3-codex": "xhigh",
-        "gpt-5.3-codex-spark": "xhigh",
-        "gpt-5.2": "xhigh",
+    scale = ("low", "medium", "high", "xhigh", "max", "ultra", "persistent")
+    top_effort = {
         "gpt-6.3-astra": "persistent",
-        "gpt-6.2-astra": "ultra",
-        "gpt-6.2-sol": "ultra",
-        "gpt-6.1-sol": "ultra",
-        "gpt-6.1-terra": "ultra",
-        "gpt-6-sol": "ultra",
-        "gpt-6-luna": "max",
+        **dict.fromkeys(("gpt-6.2-sol", "gpt-6.2-astra", "gpt-6.1-sol", "gpt-6.1-terra"), "ultra"),
+        **dict.fromkeys(("gpt-6-astra", "gpt-6-sol", "gpt-5.6-sol", "gpt-5.6-terra"), "ultra"),
+        **dict.fromkeys(("gpt-6-luna", "gpt-5.6-luna"), "max"),
+        "gpt-5.5": "xhigh",
     }
-    models = tuple(TOP_EFFORT)
+    models = tuple(top_effort)
+    reopen = "resume"
     package, login = "@openai/codex", "codex login"
     oldest = "0.148.0"
 
-    def efforts(self, model: str) -> Sequence[str]:
-        scale = ("low", "medium", "high", "xhigh", "max", "ultra", "persistent")
-        return scale[: scale.index(self.TOP_EFFORT.get(model, "xhigh")) + 1]
+    def live_models(self, launch: Launch) -> list[str]:
+        models = pick(parse_object(launch.ask("debug", "models")[1]), list, "models")
+        return [pick(model, str, "slug") for model in models if dig(model, "visibility") == "list"]
 
     def arguments(self, launch: Launch) -> list[str]:
         return [
@@ -2019,19 +2128,16 @@ class Codex(Agent):
 # --- Gemini ---
 
 
-class GeminiReader(Reader):
+class GeminiReader(FragmentReader):
     denial = r'^Tool ".*" not found|denied by policy|not in workspace'
     noise = r"^(Warning: 256-color|YOLO mode|Ripgrep is not|\[STARTUP\])"
 
-    def prepare(self) -> None:
-        self.fragments: list[str] = []
-        self.speaking, self.warning = False, ""
+    warning = ""
 
     def read(self, event: Json, kind: str) -> None:
         if kind == "message" and event.get("role") == "assistant":
             return self.read_fragment(pick(event, str, "content"))
-        self.flush(final=False)
-        self.speaking = False
+        self.end_message()
         call_id, status = pick(event, str, "tool_id"), pick(event, str, "status")
         if kind == "init":
             self.set_session(pick(event, str, "session_id"))
@@ -2056,21 +2162,6 @@ class GeminiReader(Reader):
             self.add_usage(tokens_in, max(tokens_out, total - tokens_in))  # total has the thoughts
         return None
 
-    def read_fragment(self, text: str) -> None:
-        self.mark_working()
-        self.fragments.append(text)
-        if self.speaking:
-            self.set_answer(text, append=True)
-        elif text.strip():
-            self.set_answer("".join(self.fragments))
-            self.speaking = True
-        if len(self.fragments) > 2000:  # an endless message must not fill memory
-            self.flush(final=False)
-
-    def flush(self, final: bool) -> None:
-        self.say("".join(self.fragments))
-        self.fragments = []
-
     def read_stderr(self, line: str) -> None:
         if "Retrying" in line and not self.facts.finished:
             self.retry(line.partition("Retrying")[0])
@@ -2083,10 +2174,10 @@ class Gemini(Agent):
     reader = GeminiReader
     aliases = {"gemini-ultra": {"model": "gemini-3.1-pro-preview"}}
     models = (
-        *("gemini-2.5-pro", "gemini-2.5-flash", "gemini-3.1-pro-preview", "gemini-3-pro-preview"),
-        *("gemini-3-flash-preview", "gemini-3.8-flash", "gemini-3.5-flash-lite"),
-        "gemini-3.1-pro-preview-customtools",
+        *("gemini-3.8-flash", "gemini-3.5-flash-lite", "gemini-3.1-pro-preview"),
+        *("gemini-3.1-pro-preview-customtools", "gemini-3-flash-preview", "gemini-2.5-pro"),
     )
+    reopen = "--resume"
     package, login = "@google/gemini-cli", "gemini"
     oldest = "0.61.0"
     levels = ACCESS_LEVELS
@@ -2124,8 +2215,7 @@ class Gemini(Agent):
         """Keep out the project's settings, its commands, and the variables in its .env files."""
         # --skip-trust acts only after the settings have been loaded.
         launch.env["GEMINI_CLI_TRUST_WORKSPACE"] = "false"
-        if launch.text.startswith("/"):
-            launch.text = " " + launch.text
+        launch.keep_as_text(" ")
         above = (os.path.join(folder, "GEMINI.md") for folder in launch.project)
         links = [*filter(launch.leads_out, above), *launch.links_out(launch.project[0])]
         launch.refuse_links(links, "GEMINI.md")
@@ -2156,6 +2246,9 @@ class Gemini(Agent):
         if escaped != launch.text:
             note = "(Each at sign that could name a file has been given a backslash; ignore it.)"
             launch.text = f"{note}\n\n{escaped}"
+
+    def live_models(self, launch: Launch) -> list[str]:
+        return re.findall(r'"id": *"(gemini[^"]*)"', launch.listing("models", "list", "-o", "json"))
 
     def logged_in(self, launch: Launch) -> bool | None:
         settings = parse_object(read_bytes(os.path.expanduser("~/.gemini/settings.json")))
@@ -2225,6 +2318,7 @@ class Forge(Agent):
     name, title = "forge", "Forge"
     reader = ForgeReader
     has_sessions = uuid_sessions = True
+    reopen = "--conversation-id"
     models = ("forge",)
     package, login = "forgecode", "forge"
 
@@ -2298,11 +2392,12 @@ class OpenCode(Agent):
     rejection = r"opencode run \[message"  # it prints only its help
     levels = ACCESS_LEVELS
     has_sessions = can_fork = folder_bound = True
+    reopen = "--session"
 
-    def model_flag(self, model: str) -> str:
-        if model != self.name and not re.fullmatch(r"oc-[^/\s-][^/\s]*/\S+", model):
-            raise Error(f"{quote(model)} is not a model of OpenCode; write {self.pattern}.")
-        return "" if model == self.name else model.removeprefix(self.prefix)
+    def live_models(self, launch: Launch) -> list[str]:
+        return [
+            self.prefix + name for name in re.findall(r"(?m)^\S+/\S+", launch.listing("models"))
+        ]
 
     def arguments(self, launch: Launch) -> list[str]:
         return [
@@ -2381,18 +2476,548 @@ class OpenCode(Agent):
         return True if re.search(rb"[1-9]\d* (credential|environment var)", listing) else None
 
 
-AGENTS = {agent.name: agent for agent in (Claude(), Codex(), Gemini(), Forge(), OpenCode())}
-FORMATS: dict[str, type[Reader]] = {
-    **{name: agent.reader for name, agent in AGENTS.items()},
-    "text": TextReader,
+# --- Pi ---
+
+
+class PiReader(Reader):
+    denial = r"^Tool \S+ not found"
+
+    def read(self, event: Json, kind: str) -> None:
+        call_id = pick(event, str, "toolCallId")
+        if kind == "session":
+            self.set_session(pick(event, str, "id"))
+        elif kind == "message_end" and dig(event, "message", "role") == "assistant":
+            self.read_message(event["message"])
+        elif kind == "tool_execution_start":
+            self.start_tool(call_id, pick(event, str, "toolName"), event.get("args"))
+        elif kind == "tool_execution_end":
+            output, status = (
+                text_of(dig(event, "result", "content")),
+                "failed" if event.get("isError") else "success",
+            )
+            self.end_tool(
+                call_id, output, status, dig(event, "result", "structuredContent", "exit_code")
+            )
+        elif kind == "auto_retry_start":
+            self.retry(pick(event, str, "errorMessage"))
+        elif kind == "agent_settled":  # `agent_end` also comes before a retry
+            if not self.has_worked:
+                self.finish(
+                    False, f"{NEVER_ASKED}; check the prompt, and Pi's extensions.", "agent"
+                )
+            else:  # it exits with 0 after an error too
+                self.finish(not self.facts.error and not event.get("aborted"))
+
+    def read_message(self, message: Json) -> None:
+        self.mark_working()
+        if (text := text_of(message.get("content"))).strip():
+            self.say(text)
+            self.set_answer(text)
+        if (reason := pick(message, str, "stopReason")) in ("error", "aborted", "length"):
+            words = pick(message, str, "errorMessage") or f"The model stopped early: {reason}."
+            self.facts.error, self.facts.kind = shorten(words, 1200), leading_status_kind(words)
+        usage = message.get("usage")
+        tokens_in = sum(pick(usage, int, key) for key in ("input", "cacheRead", "cacheWrite"))
+        self.add_usage(tokens_in, pick(usage, int, "output"), pick(usage, float, "cost", "total"))
+
+
+class Pi(Agent):
+    name, title, prefix = "pi", "Pi", "pi-"
+    reader = PiReader
+    pattern, discovery = "pi-<provider/model>", "pi --list-models"
+    models = ("pi",)
+    package, login, oldest = "@earendil-works/pi-coding-agent", "pi", "1.12.0"
+    scale = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+    levels = ("read-only", "full")  # with its edit tools it writes anywhere
+    has_sessions = can_fork = folder_bound = fork_moves = True
+    reopen = "--session"
+
+    def arguments(self, launch: Launch) -> list[str]:
+        limits = ["--tools", "read,grep,find,ls", "--no-mcp", "--no-extensions", "--no-approve"]
+        return [
+            *(*launch.extra, "--mode", "json", "-p"),
+            *(["--approve"] if launch.access == "full" else limits),
+            *option("--model", launch.model),
+            *option("--thinking", launch.effort),
+            *option("--fork" if launch.fork else "--session", launch.session),
+        ]
+
+    def logged_in(self, launch: Launch) -> bool | None:
+        return bool(self.live_models(launch))
+
+    def live_models(self, launch: Launch) -> list[str]:
+        table = launch.listing("--list-models")
+        rows = re.findall(r"(?m)^(\S+) +(\S+) ", table) if table.startswith("provider") else []
+        return [f"{self.prefix}{provider}/{model}" for provider, model in rows[1:]]
+
+
+# --- Grok ---
+
+
+class GrokReader(ClaudeReader):
+    denial = r"Tool not found|Denied by permission policy"
+    as_text = "To send it as text, begin the prompt with a word."
+
+    def read_tool_result(self, call_id: str, output: Any, status: str) -> None:
+        """A command's result is JSON in a string, and is no error whatever its exit code."""
+        inner = parse_object(pick(output, str).encode(errors="replace"))
+        text = pick(inner, str, "output_for_prompt").removeprefix(
+            f"exit: {inner.get('exit_code')}\n"
+        )
+        self.end_tool(
+            call_id,
+            text if "output_for_prompt" in inner else output,
+            status,
+            inner.get("exit_code"),
+        )
+
+
+class Grok(Agent):
+    name, title, prefix = "grok", "Grok", "grok-"
+    reader = GrokReader
+    models = ("grok", "grok-4.6", "grok-4.5")
+    package, login, oldest = "@xai-official/grok", "grok login", "1.0.41"
+    scale, top_effort = ("low", "medium", "high", "xhigh"), {"grok-4.5": "high"}
+    levels = ("read-only", "full")  # a user's rule for edits would let it write anywhere
+    has_sessions = can_fork = folder_bound = True  # elsewhere it goes on in the old folder
+    reopen = "--resume"
+
+    def arguments(self, launch: Launch) -> list[str]:
+        limits = ["--tools", "read_file,grep,list_dir", "--permission-mode", "dontAsk"]
+        limits += ["--disallowed-tools", "search_tool,use_tool,Agent", "--deny", "MCPTool"]
+        launch.keep_as_text("\u200b")
+        return [
+            *(*launch.extra, "--prompt-file", launch.settings_file("prompt.txt", launch.text)),
+            *("--verbatim", "--output-format", "streaming-messages-json", "--no-auto-update"),
+            *(["--always-approve", "--no-plan"] if launch.access == "full" else limits),
+            *option("--model", launch.model),
+            *option("--reasoning-effort", launch.effort),
+            *([f"--resume={launch.session}"] if launch.session else []),
+            *(["--fork-session"] if launch.fork else []),
+        ]
+
+    def session_problem(self, launch: Launch) -> str:
+        from urllib.parse import unquote
+
+        root = os.path.join(
+            launch.env.get("GROK_HOME") or os.path.expanduser("~/.grok"), "sessions"
+        )
+        for name in list_folder(root):
+            here = os.path.realpath(unquote(name)) == os.path.realpath(launch.cwd)
+            if not here and launch.session in list_folder(os.path.join(root, name)):
+                return f"it works only in the folder where it began, {unquote(name)}"
+        return ""
+
+    def logged_in(self, launch: Launch) -> bool | None:
+        return "not authenticated" not in launch.listing("models")
+
+    def live_models(self, launch: Launch) -> list[str]:
+        return re.findall(r"(?m)^ +[-*] (grok-\S+)", launch.listing("models"))
+
+
+# --- Copilot ---
+
+
+class CopilotReader(Reader):
+    denial = r"Permission denied|Tool '.*' does not exist"
+
+    def prepare(self) -> None:
+        self.set_session(self.turn.new_session or self.turn.resumes)  # it names it only at its end
+        self.is_idle = False
+
+    def read(self, event: Json, kind: str) -> None:
+        data = pick(event, dict, "data")
+        call_id, words = pick(data, str, "toolCallId"), pick(data, str, "message")
+        if kind == "assistant.message" and not (event.get("agentId") or data.get("agentId")):
+            self.read_message(pick(data, str, "content"), bool(data.get("toolRequests")))
+        elif kind == "tool.execution_start":
+            self.start_tool(call_id, pick(data, str, "toolName"), data.get("arguments"))
+        elif kind == "tool.execution_complete":
+            output = dig(data, "result", "content") or dig(data, "error", "message")
+            status = "success" if data.get("success") else "failed"
+            self.end_tool(call_id, output, status, dig(data, "shellExecution", "exitCode"))
+        elif kind == "model.call_failure":
+            self.retry(f"{data.get('statusCode') or 'no reply'}: {pick(data, str, 'errorMessage')}")
+        elif kind == "session.error":
+            self.facts.error, self.facts.kind = (
+                shorten(words, 1200),
+                STATUS_KINDS.get(pick(data, int, "statusCode"), ""),
+            )
+        elif kind == "result":  # after a TERM there is none, though it exits with 0
+            self.set_session(pick(event, str, "sessionId"))
+            self.finish(event.get("exitCode") == 0 and self.has_worked and not self.facts.error)
+            if event.get("exitCode") == 0 and not (self.has_worked or self.facts.error):
+                self.finish(
+                    False, f"{NEVER_ASKED}. To send a command as text, begin with a word.", "agent"
+                )
+        elif kind == REPORT:
+            models = [dig(model, "usage") for model in pick(data, dict, "modelMetrics").values()]
+            self.set_session_usage(
+                *(sum(pick(m, int, k) for m in models) for k in ("inputTokens", "outputTokens"))
+            )
+
+    def read_message(self, text: str, calls_tools: bool) -> None:
+        self.mark_working()
+        self.say(text)
+        if text.strip() and not calls_tools:
+            self.add_answer(text)
+        elif text.strip() and not self.answered:
+            self.set_answer(text)
+
+
+class Copilot(Agent):
+    name, title, prefix = "copilot", "Copilot", "copilot-"
+    reader = CopilotReader
+    pattern = "copilot-<model>"
+    models = ("copilot",)
+    package, login, oldest = "@github/copilot", "copilot login", "1.0.102"
+    scale = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+    levels = ACCESS_LEVELS
+    has_sessions = True
+    reopen = "--resume"
+
+    def arguments(self, launch: Launch) -> list[str]:
+        import uuid
+
+        launch.keep_as_text("\u200b")
+        launch.new_session = "" if launch.session else str(uuid.uuid4())
+        launch.report = launch.settings_file(f"usage-{new_id()}.json", "")
+        return [
+            *(*launch.extra, "--output-format", "json", "--no-auto-update", "--no-ask-user"),
+            *self.access_flags(launch),
+            *(
+                "--usage-output-file",
+                launch.report,
+                "-C",
+                launch.cwd,
+            ),  # or it resumes in the old one
+            *option("--model", launch.model),
+            *option("--reasoning-effort", launch.effort),
+            f"--resume={launch.session}"
+            if launch.session
+            else f"--session-id={launch.new_session}",
+        ]
+
+    def access_flags(self, launch: Launch) -> list[str]:
+        if launch.access == "full":
+            return ["--allow-all"]
+        launch.env.pop("COPILOT_ALLOW_ALL", None)  # it also trusts the folder's hooks and servers
+        tools, flags = "view,grep,glob,rg", ["--disable-builtin-mcps", "--disallow-temp-dir"]
+        if launch.access == "edit":
+            tools, flags = f"{tools},create,edit,apply_patch", [*flags, "--allow-tool=write"]
+        return [f"--available-tools={tools}", *flags]
+
+
+# --- Antigravity ---
+
+
+class AntigravityReader(FragmentReader):
+    def read(self, event: Json, kind: str) -> None:
+        kind = pick(event, str, "event")
+        if kind == "init":
+            self.set_session(
+                pick(event, str, "conversation_id") or pick(event, str, "init", "conversation_id")
+            )
+            self.facts.wrong_session = self.turn.resumes not in ("", self.facts.session_id)
+        elif kind == "step_update":
+            update = pick(event, dict, "step_update")
+            if update.get("conversation_id") in (None, self.facts.session_id):  # not a subagent's
+                self.read_step(update, pick(update, str, "state"))
+        elif kind == "result":
+            self.read_result(pick(event, dict, "result"))
+
+    def read_step(self, update: Json, state: str) -> None:
+        call_id, info = str(pick(update, int, "step_index")), pick(update, dict, "tool_info")
+        if update.get("step_type") == "agent_response":
+            self.read_fragment(pick(update, str, "text_delta"))
+        if state != "ACTIVE" or update.get("step_type") != "agent_response":
+            self.end_message()
+        if update.get("step_type") == "tool":
+            given = pick(info, dict, "parameters")
+            given |= present(command=given.get("CommandLine"))
+            if call_id not in self.open_calls:
+                self.start_tool(
+                    call_id, pick(update, str, "tool_name"), given, announce=state == "ACTIVE"
+                )
+            if state != "ACTIVE":
+                failed = state == "ERROR" or info.get("error")
+                self.end_tool(
+                    call_id,
+                    info.get("error") or info.get("output"),
+                    "failed" if failed else "success",
+                )
+
+    def read_result(self, result: Json) -> None:
+        self.end_message()
+        if text := pick(result, str, "response").strip():
+            self.set_answer(text)
+        for action in pick(result, list, "denied_actions"):
+            self.deny(pick(action, str, "display_name") or pick(action, str, "action"))
+        problem = pick(result, str, "error") or pick(result, str, "error", "message")
+        if "timeout" in pick(result, str, "finished_reason").lower():  # with part of an answer
+            problem = problem or "Antigravity stopped at its own time limit."
+        elif self.facts.denied and not text:
+            problem = (
+                problem or f"Antigravity was refused {self.facts.denied[0]}, and gave no answer."
+            )
+        self.finish(result.get("status") == "SUCCESS" and not problem, problem)
+        tokens_in, tokens_out, total = (
+            pick(result, int, "usage", f"{k}_tokens") for k in ("input", "output", "total")
+        )
+        self.set_session_usage(tokens_in, max(tokens_out, total - tokens_in))
+
+
+class Antigravity(Agent):
+    name, title, prefix = "agy", "Antigravity", "agy-"
+    reader = AntigravityReader
+    stands_in_for = "gemini"
+    variable = "ANTIGRAVITY_CLI_NAME"
+    pattern, discovery = "agy-<model>", "agy models"
+    models = ("agy",)
+    login = "agy"
+    scale = ("low", "medium", "high")
+    has_sessions = True
+    reopen = "--conversation"
+
+    def install(self) -> str:
+        return "the script at antigravity.google"
+
+    def model_flag(self, model: str) -> str:
+        if model.startswith(self.stands_in_for):
+            return "" if model == self.stands_in_for else model
+        return super().model_flag(model)
+
+    def arguments(self, launch: Launch) -> list[str]:
+        message = {"event": "user", "message": {"role": "user", "content": launch.text}}
+        launch.text = json.dumps(message) + "\n"
+        limit = launch.env.get("ANTIGRAVITY_PRINT_TIMEOUT") or "720h"  # the time limits are ours
+        return [
+            *(*launch.extra, "--dangerously-skip-permissions", "--disable-slash-commands"),
+            *("--input-format", "stream-json", "--output-format", "stream-json"),
+            f"--print-timeout={limit}",
+            *([f"--conversation={launch.session}"] if launch.session else []),
+            *option("--model", launch.model),
+            *option("--effort", launch.effort),
+        ]
+
+    def live_models(self, launch: Launch) -> list[str]:
+        return [
+            self.prefix + name
+            for name in re.findall(r"(?m)^([a-z][\w.-]*)\s", launch.listing("models"))
+        ]
+
+
+# --- Any agent that speaks the Agent Client Protocol ---
+# ACP is a dialogue in JSON-RPC, so a thread of the supervisor holds it, and copies what the agent
+# says to the log. The reader knows each answer there by the fixed id of our request.
+
+ACP_OPEN, ACP_SESSION, ACP_OPTION, ACP_PROMPT = 1, 2, 3, 4
+
+
+class AcpReader(FragmentReader):
+    def prepare(self) -> None:
+        super().prepare()
+        self.calls: dict[str, Json] = {}  # each one's updates, merged
+        self.first_words = ""
+
+    def read(self, event: Json, kind: str) -> None:
+        if event.get("method") == "session/update":
+            self.read_update(pick(event, dict, "params", "update"))
+        elif is_answer(event) and "error" in event:
+            self.read_error(pick(event, dict, "error"), event.get("id"))
+        elif is_answer(event) and event.get("id") == ACP_SESSION:
+            self.set_session(pick(event, str, "result", "sessionId") or self.turn.resumes)
+        elif is_answer(event) and event.get("id") == ACP_PROMPT:
+            self.read_end(pick(event, dict, "result"))
+
+    def read_update(self, update: Json) -> None:
+        kind, call_id = update.get("sessionUpdate"), pick(update, str, "toolCallId")
+        self.count(dig(update, "_meta", "usage"))
+        if kind == "agent_message_chunk" and (text := pick(update, str, "content", "text")):
+            self.first_words = (self.first_words if self.speaking else "") + text[
+                : 1200 - len(self.first_words)
+            ]
+            self.read_fragment(text)
+        elif kind in ("tool_call", "tool_call_update"):
+            self.end_message()
+            self.mark_working()
+            call = self.calls[call_id] = self.calls.get(call_id, {}) | present(**update)
+            is_over, given = (
+                call.get("status") in ("completed", "failed"),
+                pick(call, dict, "rawInput"),
+            )
+            if call_id not in self.open_calls and (given or is_over):  # its input may come late
+                name = pick(call, str, "kind") or "tool"
+                self.start_tool(
+                    call_id, name, given or {"command": call.get("title")}, announce=not is_over
+                )
+            if is_over:
+                output = text_of([dig(part, "content") for part in pick(call, list, "content")])
+                self.end_tool(call_id, output, self.calls.pop(call_id)["status"])
+
+    def count(self, usage: Any) -> None:
+        self.add_usage(pick(usage, int, "inputTokens"), pick(usage, int, "outputTokens"))
+
+    def read_error(self, error: Json, request: Any) -> None:
+        data, code = error.get("data"), pick(error, int, "code")
+        details = (pick(data, str, key) for key in ("details", "message"))
+        words = next(filter(None, details), pick(data, str)) or pick(error, str, "message")
+        kind = STATUS_KINDS.get(pick(data, int, "http_status") or code) or leading_status_kind(
+            words
+        )
+        if code in (-32000, -31002):
+            kind = "auth"
+        elif request == ACP_SESSION and self.turn.resumes:
+            kind = "session"
+        self.finish(False, words or f"The agent answered with the error {code}.", kind)
+
+    def read_end(self, result: Json) -> None:
+        self.end_message()
+        usage = result.get("usage") or dig(result, "_meta", "usage")
+        if not self.facts.usage:
+            self.count(usage)
+        if (reason := pick(result, str, "stopReason")) != "end_turn":
+            self.finish(False, f"The model stopped early: {reason}.")
+        elif not self.has_worked:
+            self.finish(False, f"{NEVER_ASKED}, or said nothing.", "agent")
+        elif not usage and re.match(r"Error: \d{3} ", self.first_words):  # Copilot's way to fail
+            self.finish(False, self.first_words, leading_status_kind(self.first_words[7:]))
+        else:
+            self.finish(True)
+
+
+class AcpDialogue:
+    """Opens a session, sets its model and sends the prompt. The agent exits when we hang up."""
+
+    def __init__(self, launch: Launch, heard: IO[bytes], told: IO[bytes], log: IO[bytes]) -> None:
+        self.launch, self.heard, self.told, self.log = launch, heard, told, log
+
+    def hold(self, prompt: str) -> None:
+        with suppress(OSError, EOFError):
+            try:
+                session = self.open_session()
+                self.ask(
+                    ACP_PROMPT,
+                    "session/prompt",
+                    sessionId=session,
+                    prompt=[{"type": "text", "text": prompt}],
+                )
+            except Error as error:
+                self.log.write(rpc_line(id=ACP_OPTION, **rpc_error(BAD_PARAMS, str(error))))
+            finally:
+                self.told.close()
+                while self.heard.read(65536):  # it must not block on a full pipe as it ends
+                    pass
+
+    def open_session(self) -> str:
+        launch, client = self.launch, {"name": "ai-cli", "version": __version__}
+        hello = self.ask(
+            ACP_OPEN, "initialize", protocolVersion=1, clientCapabilities={}, clientInfo=client
+        )
+        can_resume = "resume" in pick(hello, dict, "agentCapabilities", "sessionCapabilities")
+        method = "new" if not launch.session else "resume" if can_resume else "load"
+        opened = self.ask(
+            ACP_SESSION,
+            f"session/{method}",
+            cwd=launch.cwd,
+            mcpServers=[],
+            **present(sessionId=launch.session),
+        )
+        session = pick(opened, str, "sessionId") or launch.session
+        options = {pick(one, str, "category"): one for one in pick(opened, list, "configOptions")}
+        if launch.model and "model" not in options:
+            self.ask(ACP_OPTION, "session/set_model", sessionId=session, modelId=launch.model)
+        elif launch.model:
+            self.set_option(session, options["model"], launch.model)
+        if launch.effort:
+            if not (effort := options.get("thought_level") or options.get("thinking")):
+                raise Error(f"This agent has no effort to set; omit {quote(launch.effort)}.")
+            self.set_option(session, effort, launch.effort)
+        return session
+
+    def set_option(self, session: str, setting: Json, wanted: str) -> None:
+        """People know a value by its name: Qwen's model `x` has the value `x(openai)`."""
+        named = (
+            dig(one, "value")
+            for one in pick(setting, list, "options")
+            if dig(one, "name") == wanted
+        )
+        params = {"sessionId": session, "configId": setting.get("id"), "value": next(named, wanted)}
+        self.ask(ACP_OPTION, "session/set_config_option", **params)
+
+    def ask(self, number: int, method: str, **params: Any) -> Json:
+        self.send(id=number, method=method, params=params)
+        while line := self.heard.readline(LONGEST_LOG_LINE):
+            message = parse_object(line)
+            if number == ACP_PROMPT or is_answer(message):  # a load first replays the old turns
+                self.log.write(line)
+            if "method" in message and "id" in message:
+                self.send(id=message["id"], **self.reply_to(message))
+            elif is_answer(message) and message.get("id") == number:
+                if "error" in message:
+                    break
+                return pick(message, dict, "result")
+        raise EOFError
+
+    def reply_to(self, request: Json) -> Json:
+        """Asking is up to the agent, so our answers could not hold it to less than full access."""
+        if request["method"] != "session/request_permission":
+            return rpc_error(NO_METHOD, "This client has no such method.")
+        ids = {
+            pick(one, str, "kind"): dig(one, "optionId")
+            for one in pick(request, list, "params", "options")
+        }
+        chosen = ids.get("allow_once", ids.get("allow_always"))
+        outcome = (
+            {"outcome": "cancelled"}
+            if chosen is None
+            else {"outcome": "selected", "optionId": chosen}
+        )
+        return {"result": {"outcome": outcome}}
+
+    def send(self, **message: Any) -> None:
+        self.told.write(rpc_line(**message))
+        self.told.flush()
+
+
+class Acp(Agent):
+    reader = AcpReader
+    scale = ("low", "medium", "high")
+    has_sessions = folder_bound = True
+
+    def __init__(self, name: str) -> None:
+        self.name, self.prefix, self.pattern = name, f"{name}-", f"{name}-<model>"
+
+    def arguments(self, launch: Launch) -> list[str]:
+        prompt = launch.text
+        launch.dialogue = lambda *streams: AcpDialogue(launch, *streams).hold(prompt)
+        return launch.extra
+
+
+AGENTS = {
+    agent.name: agent
+    for agent in (
+        Claude(),
+        Codex(),
+        Gemini(),
+        Forge(),
+        OpenCode(),
+        Pi(),
+        Grok(),
+        Copilot(),
+        Antigravity(),
+    )
 }
-AGENT_TITLES = ", ".join(agent.title for agent in AGENTS.values())
+FORMATS: dict[str, type[Reader]] = {name: agent.reader for name, agent in AGENTS.items()}
+FORMATS |= {"text": TextReader, "acp": AcpReader}
 
 
 # === 7. Models and config ========================================================================
 
 BUILT_IN_ALIASES = {k: v for agent in AGENTS.values() for k, v in agent.aliases.items()}
 NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_-]*"
+# No alias or agent may have these names. The list never grows, since a user may have any other.
+RESERVED_NAMES = (*Claude.models, Codex.name, Forge.name, OpenCode.name)
 # Where installers put programs. A desktop app starts us with none of these on PATH.
 INSTALL_FOLDERS = (
     *("~/.local/bin", "$VOLTA_HOME/bin", "~/.volta/bin", "$BUN_INSTALL/bin", "~/.bun/bin"),
@@ -2401,7 +3026,7 @@ INSTALL_FOLDERS = (
     *("$FNM_DIR/node-versions/*/installation/bin", "~/.fnm/node-versions/*/installation/bin"),
     "~/.local/share/fnm/node-versions/*/installation/bin",
     "~/Library/Application Support/fnm/node-versions/*/installation/bin",
-    *("~/.npm-global/bin", "~/.opencode/bin", "$APPDATA/npm", "~/.linuxbrew/bin"),
+    *("~/.npm-global/bin", "~/.opencode/bin", "~/.grok/bin", "$APPDATA/npm", "~/.linuxbrew/bin"),
     *("/opt/homebrew/bin", "/home/linuxbrew/.linuxbrew/bin", "/usr/local/bin"),
 )
 
@@ -2427,16 +3052,24 @@ def whole_number_setting(variable: str, default: int) -> int:
     return int(value or default)
 
 
+def is_built_in(name: str, entry: Any) -> bool:
+    """An agent of the user's own keeps its name when that becomes one of ours."""
+    return name in AGENTS and "command" not in pick(entry, dict)
+
+
 class Backend:
     """An agent as the user has it: built in or from the config, with its program located."""
 
     FIELDS: Json = {"args": list, "env": dict, "max_parallel": int}
 
     def __init__(self, name: str, entry: Any) -> None:
-        self.name, self.built_in = name, name in AGENTS
+        self.name, self.built_in = name, is_built_in(name, entry)
         self.check(entry)
         self.format = name if self.built_in else entry.get("format", "text")
-        self.agent = AGENTS.get(name, Agent())
+        self.agent = (
+            AGENTS[name] if self.built_in else Acp(name) if self.format == "acp" else Agent()
+        )
+        self.variable = self.agent.variable or f"{name.upper()}_CLI_NAME"
         self.command: list[str] = entry.get("command", [name])
         self.extra: list[str] = self.command[1:] + entry.get("args", [])
         self.env: dict[str, str | None] = entry.get("env", {})  # None unsets a variable
@@ -2464,10 +3097,9 @@ class Backend:
         if entry.get("format", "text") not in FORMATS:
             raise Error(f"its format must be one of {', '.join(FORMATS)}")
 
-    def locate(self) -> Json:
+    def locate(self, folders: Iterable[str] = ()) -> Json:
         """Find the program without running it, and report it as `doctor` does."""
-        variable = f"{self.name.upper()}_CLI_NAME"
-        override = os.environ.get(variable, "") if self.built_in else ""
+        override = os.environ.get(self.variable, "") if self.built_in else ""
         command = os.path.expanduser(override or self.command[0])
         local = os.path.expanduser(os.path.join("~", f".{self.name}", "local", self.name))
         found: Json = {"configuredCommand": command, "resolvedPath": None, "available": False}
@@ -2475,12 +3107,12 @@ class Backend:
         if os.path.isabs(command):
             found["resolvedPath"] = command
         elif os.path.dirname(command):
-            source = variable if override else f"The command of the agent {self.name}"
+            source = self.variable if override else f"The command of the agent {self.name}"
             found["error"] = f"{source} is {quote(command)}; use a bare name or a full path."
         elif self.built_in and not override and is_program(local):
             found.update(resolvedPath=local, lookup="local")
         else:
-            found["resolvedPath"] = find_program(command, program_folders())
+            found["resolvedPath"] = find_program(command, folders or program_folders())
         found["available"] = is_program(found["resolvedPath"] or "")
         return found
 
@@ -2514,7 +3146,7 @@ class Backend:
         others = f", or give the model of an installed agent ({', '.join(installed)})"
         return (
             f"The program {quote(command)} was not found; install it with "
-            f"`{self.agent.install()}` or set {self.name.upper()}_CLI_NAME to its full path"
+            f"`{self.agent.install()}` or set {self.variable} to its full path"
             f"{others if installed else ''}."
         )
 
@@ -2573,15 +3205,20 @@ class Config:
 
     @property
     def aliases(self) -> Json:
-        return {**BUILT_IN_ALIASES, **self.user_aliases}
+        built_in = {
+            name: entry for name, entry in BUILT_IN_ALIASES.items() if name not in self.agents
+        }
+        return built_in | self.user_aliases
 
     @property
     def custom_agents(self) -> list[str]:
-        return [name for name in self.agents if name not in AGENTS]
+        return [name for name, entry in self.agents.items() if not is_built_in(name, entry)]
 
     def backend(self, name: str) -> Backend:
         try:
-            if name not in AGENTS and (name in catalogue() or not re.fullmatch(NAME_PATTERN, name)):
+            if name not in AGENTS and (
+                name in RESERVED_NAMES or not re.fullmatch(NAME_PATTERN, name)
+            ):
                 raise Error("its name must be a plain word that is not a model's")
             return Backend(name, self.agents.get(name, {}))
         except Error as error:
@@ -2592,8 +3229,32 @@ class Config:
         if model.startswith("-") or not model.isprintable() or len(model) > 200:
             raise Error(f"{quote(model)} is not a model name; `models` lists some.")
         if model in self.agents or model in AGENTS:
-            return model
-        return next((agent.name for agent in AGENTS.values() if agent.takes(model)), Claude.name)
+            return self.stand_in(model)
+        name = next((agent.name for agent in self.routable if agent.takes(model)), Claude.name)
+        return self.stand_in(name)
+
+    @cached_property
+    def routable(self) -> list[Agent]:
+        """The agents that are picked by the form of a model's name. The user's come first."""
+        own = [name for name in self.custom_agents if dig(self.agents[name], "format") == "acp"]
+        built_in = (agent for name, agent in AGENTS.items() if name not in self.custom_agents)
+        return [*map(Acp, sorted(own, key=len, reverse=True)), *built_in]
+
+    def stand_in(self, name: str) -> str:
+        for agent in self.routable:
+            if agent.stands_in_for == name and not self.has(name) and self.has(agent.name):
+                return agent.name
+        return name
+
+    def installed(self) -> list[str]:
+        folders, found = list(filter(os.path.isdir, program_folders())), []
+        for name in dict.fromkeys([*AGENTS, *self.agents]):
+            with suppress(Error):  # `doctor` reports a bad entry
+                found += [name] if self.backend(name).locate(folders)["available"] else []
+        return found
+
+    def has(self, name: str) -> bool:
+        return bool(self.backend(name).locate()["available"])
 
     def spelling(self, model: str) -> str:
         """A name in the letter case that its owner knows. One that no one claims stays as it is."""
@@ -2603,16 +3264,19 @@ class Config:
         for name in known:
             if name.lower() == lower:
                 return name
-        for agent in AGENTS.values():
-            if agent.takes(lower):  # after the prefix, a provider's own names may have capitals
+        for agent in self.routable:
+            # After the prefix, a provider's own names may have capitals.
+            if agent.takes(lower) or agent.takes(model):
                 return agent.prefix + model.strip()[len(agent.prefix) :] if agent.pattern else lower
         return lower if lower.startswith("claude-") else model
 
     def check_effort(self, model: str, effort: str) -> str:
-        agent = AGENTS.get(self.route(model), Agent())
+        """A model or an effort that we have not heard of is left to the CLI."""
+        agent = self.backend(self.route(model)).agent
         agent.model_flag(model)  # refuses a name of the wrong form
         effort, allowed = effort.strip().lower(), agent.efforts(model)
-        if effort and effort not in allowed:
+        is_new = allowed and effort not in agent.scale and re.fullmatch(r"[a-z][a-z0-9_-]*", effort)
+        if effort and effort not in allowed and not is_new:
             remedy = (
                 f"use {', '.join(allowed)}" if allowed else "it has no such setting, so omit it"
             )
@@ -2623,9 +3287,7 @@ class Config:
 
     def check_alias(self, name: str, entry: Any) -> Json:
         """Return an alias as `models` lists it."""
-        prefixes = tuple(agent.prefix for agent in AGENTS.values() if agent.pattern)
-        reserved = name in (Codex.name, *catalogue(), *self.agents) or name.startswith(prefixes)
-        if reserved:
+        if name in (*RESERVED_NAMES, *self.agents) or name.startswith(OpenCode.prefix):
             raise Error(f"{quote(name)} is the name of a model; choose another for the alias.")
         if not re.fullmatch(NAME_PATTERN, name):
             raise Error(
@@ -3411,6 +4073,10 @@ def remove_debris() -> None:
             trash = re.search(r"\d\.removed-[0-9a-f]{16}$", folder)
             if trash or (unborn and os.path.exists(f"{folder}/queued")):
                 remove_folder(folder)
+        for path in (state_path("tasks", name) for name in list_folder(state_path("tasks"))):
+            addresses = pick(parse_object(read_bytes(path)), list, "runs")
+            if addresses and not any(Run.at(pick(address, str)) for address in addresses):
+                remove_file(path)
         for key in list_folder(state_path("cwds")):
             with suppress(OSError):
                 os.rmdir(state_path("cwds", key))
@@ -5080,6 +5746,7 @@ class Job(Record):
     config: Json = {}
     session_id = ""  # one that was asked for by name
     schema = ""  # as JSON text
+    agent_args: list[str] = []  # for the model that was asked for, and no fallback
     keeps_model = False  # none was given, so it is that of the source's last agent
     source_was_going = False
     interrupt = False
@@ -5294,6 +5961,11 @@ class Plan:
         if "output_schema" in self.given:
             job.schema = compact(Schema(self.given["output_schema"]).root).decode()
             record.has_schema = True
+        job.agent_args = self.given.get("agent_arg", [])
+        if job.agent_args and record.access != "full":
+            raise UsageError(
+                f"--agent-arg could undo {record.access} access; omit it, or use full access."
+            )
         job.record, job.prompt = record.dump(), self.prompt
         job.keeps_model, job.interrupt = (
             "model" not in self.given,
@@ -5310,8 +5982,10 @@ class Plan:
 class Stride:
     """A step that is ready to start."""
 
-    def __init__(self, step: Step, launch: Launch, argv: list[str]) -> None:
-        self.step, self.launch, self.argv = step, launch, safe_command(argv)
+    def __init__(
+        self, step: Step, launch: Launch, argv: list[str], agent: Agent | None = None
+    ) -> None:
+        self.step, self.launch, self.argv, self.agent = step, launch, safe_command(argv), agent
 
 
 class Planner:
@@ -5323,6 +5997,7 @@ class Planner:
         self.worktree = Worktree(record.worktree) if record.worktree else None
         self.schema = Schema(parse_json(job.schema)) if job.schema else None
         self.spares = [Choice(stored) for stored in record.fallback]  # the fallbacks not yet used
+        self.asked_for = Choice(record.dump())
         self.correction = ""  # what the last retry was told
         self.scratch = state_path("settings", Marker(record.marker).ids[-1])
         self.request, self.composed = job.prompt, False  # the run's whole input
@@ -5397,6 +6072,7 @@ class Planner:
         launch, agent = backend.launch(self.record.cwd), backend.agent
         step.kind, step.output, step.cause = "agent", backend.format, cause
         launch.session = asked or (usable_session(source) if source else "")
+        launch.fork = not cause and (agent.always_forks or (agent.can_fork and not asked))
         problem = session_problem(agent, launch, source)
         is_other = source and (source.record.agent != choice.agent or cause == "fallback")
         if source and (is_other or (problem and not asked)):
@@ -5406,10 +6082,12 @@ class Planner:
         elif problem and asked:
             raise Error(f"{backend.name} cannot continue the session {asked}: {problem}.")
         elif launch.session:
-            launch.fork = not cause and (agent.always_forks or (agent.can_fork and not asked))
             step.resumes, step.in_place = launch.session, not launch.fork
             if latest := session_owner(launch.session):
                 step.session_usage = summarise(latest).session_usage
+        launch.fork = launch.fork and bool(launch.session)
+        if same_model(choice, self.asked_for):
+            launch.extra = [*launch.extra, *self.job.agent_args]
         launch.model, launch.effort = agent.model_flag(choice.resolved_model), choice.effort
         text += SCHEMA_PROMPT.format(schema=self.job.schema) if self.schema else ""
         launch.text, launch.composed = text + self.note_for(text), composed
@@ -5427,7 +6105,8 @@ class Planner:
             launch.env = git_environment(launch.env)
         argv = [launch.program, *agent.arguments(launch)]
         launch.env[MARKER_VARIABLE] = self.record.marker  # whatever the config's `env` says
-        return Stride(step, launch, argv)
+        step.new_session = launch.new_session
+        return Stride(step, launch, argv, agent)
 
     def note_for(self, text: str) -> str:
         """A prompt that names the user's checkout would send the agent out of its worktree."""
@@ -5442,7 +6121,8 @@ def session_problem(agent: Agent, launch: Launch, source: Run | None) -> str:
         return "it has no sessions; use follow_up"
     if not source:
         return agent.session_problem(launch)
-    if agent.folder_bound and os.path.realpath(source.cwd) != os.path.realpath(launch.cwd):
+    is_bound = agent.folder_bound and not (agent.fork_moves and launch.fork)
+    if is_bound and os.path.realpath(source.cwd) != os.path.realpath(launch.cwd):
         return f"it works only in {source.cwd}; run there, or use follow_up {source.pid}"
     return ""
 
@@ -5688,6 +6368,7 @@ class Runner:
         self.clock = 0.0  # seconds that the steps have had
         self.saved_session = ""
         self.saving = True
+        self.talker: threading.Thread | None = None
         self.has_spare = False  # a fallback could take over
 
     def start(self, stride: Stride) -> None:
@@ -5709,6 +6390,7 @@ class Runner:
             files = [
                 stack.enter_context(open(path, mode, opener=open_private)) for path, mode in modes
             ]
+            self.talker = self.talk(launch, files, stack) if launch.dialogue else None
             try:
                 pid = self.tree.start(
                     stride.argv, launch.env, launch.cwd, [f.fileno() for f in files]
@@ -5720,6 +6402,34 @@ class Runner:
                 ) from None
         with suppress(OSError):
             replace_file(run.path("child-pid"), b"%d\n" % pid)
+
+    def talk(self, launch: Launch, files: list[IO[Any]], stack: ExitStack) -> threading.Thread:
+        """Give the agent pipes in place of its first two files, with its dialogue at our end."""
+        (stdin, told), (heard, stdout), log = os.pipe(), os.pipe(), os.dup(files[1].fileno())
+        files[0] = stack.enter_context(os.fdopen(stdin, "rb"))
+        files[1] = stack.enter_context(os.fdopen(stdout, "wb"))
+
+        def hold() -> None:
+            with (
+                suppress(OSError),
+                open(heard, "rb") as a,
+                open(told, "wb") as b,
+                open(log, "ab", 0) as c,
+            ):
+                assert launch.dialogue
+                launch.dialogue(a, b, c)
+
+        return start_thread(hold)
+
+    def complete_log(self) -> None:
+        """Add what reaches the log through us, once the agent has ended."""
+        if self.talker:
+            self.talker.join(1)  # a child that it left may keep the pipe open
+        if self.stride and (report := parse_object(read_bytes(self.stride.launch.report))):
+            with suppress(OSError):
+                append_file(
+                    self.fold.stdout.path, b"\n" + compact({"type": REPORT, "data": report})
+                )
 
     @property
     def is_plain(self) -> bool:
@@ -5735,6 +6445,7 @@ class Runner:
     def finish(self) -> Outcome:
         """Follow the step that was started to its end, and say how that was."""
         ending = self.watch()
+        self.complete_log()
         if isinstance(ending, Outcome):
             self.fold.skip_backlog()
         while self.catch_up(final=True):
@@ -5800,7 +6511,7 @@ class Runner:
                 last_served = self.clock
             elif self.clock - last_served > RETRY_SECONDS and not stopped:
                 self.stop_agent()
-                kind = failure_kind(self.fold.facts.kind, f"status {reason}")
+                kind = failure_kind(self.fold.facts.kind or leading_status_kind(reason), reason)
                 message = f"The agent was stopped after {RETRY_SECONDS} s of retrying: {reason}"
                 return failure(kind if kind in FALLBACK_KINDS else "overloaded", message, 143)
             quiet = self.clock - last_output
@@ -5914,8 +6625,14 @@ class Runner:
 
     def version_problem(self) -> str:
         """If the CLI rejected one of our flags because it is old, what to tell the user."""
-        agent, said = AGENTS.get(self.run.record.agent), self.run.tail(self.fold.stderr.path, 16384)
-        if agent and self.stride and not self.fold.stdout.size and re.search(agent.rejection, said):
+        agent, said = self.stride and self.stride.agent, self.run.tail(self.fold.stderr.path, 16384)
+        if (
+            self.stride
+            and agent
+            and agent.oldest
+            and not self.fold.stdout.size
+            and re.search(agent.rejection, said)
+        ):
             with suppress(Error, OSError):
                 return agent.too_old(
                     self.stride.launch.ask("--version")[1].decode(errors="replace")
@@ -6414,7 +7131,8 @@ class Operation:
 OPERATIONS: list[Operation] = []
 PID = Param("pid", "pid", flags="PID", required=True, never_empty=True)
 PIDS = Param("pids", "pids", flags="PID...", required=True)
-VERBOSE = Param("verbose", "flag", "Add the prompt and every tool call.")
+VERBOSE = Param("verbose", "flag", "Add the prompt and tool calls.")
+ANY = Param("any", "flag", "Return as soon as one has ended.")
 
 
 # === 19. Results =================================================================================
@@ -6620,16 +7338,16 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
 @Operation(
     "run",
     "run",
-    "Start a coding agent in the background and return its pid. It sees only the prompt and "
-    "outlives this client. For parallel work start several, each with a worktree if they edit, "
-    "then wait for all. Give verify whenever a command can check the work. Start a whole pipeline "
-    "at once: after, follow_up and review wait for runs that are still going.",
+    "Start a coding agent in the background; returns its pid. It sees only the prompt. For "
+    "parallel work start several, each with a worktree if they edit, then wait for all. Give "
+    "verify whenever a command can check the work. Start a pipeline's runs at once: after, "
+    "follow_up and review wait for runs that are still going.",
     Param("prompt", "prose", "The whole task.", "PROMPT... --prompt"),
     Param("prompt_file", "text", "A file that holds the prompt."),
     Param(
         "workFolder",
         "text",
-        "Where the agent works. Required, except with follow_up or review.",
+        "Full path. Required, except with follow_up or review.",
         "--cwd --workFolder --work-folder",
         shell_about="Where the agent works; default: the current folder.",
     ),
@@ -6640,38 +7358,36 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
         "--model -m",
         shell_about="A model or alias from `ai-cli models`. It picks the agent; default Claude.",
     ),
-    Param("reasoning_effort", "text", "Claude, Codex: low, medium, high, xhigh; some max, ultra."),
+    Param("reasoning_effort", "text", "low, medium, high, xhigh, max..."),
     Param("session_id", "text", "Continue this session."),
     Param(
         "wait",
         "flag",
-        "Wait for the answer. If it comes back running, wait for the pid.",
+        "Wait for the answer.",
         shell_about="Wait, and print the answer.",
     ),
     Param(
         "follow_up",
         "pid",
-        "Run to continue, with its settings; any model may take over.",
+        "Run to continue; any model may take over.",
         never_empty=True,
     ),
     Param("review", "pid", "Run whose diff a new read-only agent reviews.", never_empty=True),
     Param("access", "text", "Default full: no approvals, no sandbox.", choices=ACCESS_LEVELS),
-    Param("worktree", "flag", "Work in a private copy of the repository; apply it later."),
+    Param("worktree", "flag", "Work in a private copy; apply it later."),
     Param("base", "text", "Start the worktree clean, at this commit.", never_empty=True),
     Param("interrupt", "flag", "With follow_up: stop that run now, to steer it."),
-    Param(
-        "after", "pids", "Start when these have completed, with their answers before the prompt."
-    ),
+    Param("after", "pids", "Start when these runs complete, and get their answers."),
     Param(
         "setup",
         "text",
-        "Shell command that prepares the worktree, such as npm ci.",
+        "Command that prepares the worktree: npm ci.",
         never_empty=True,
     ),
     Param(
         "verify",
         "text",
-        "Shell command that must pass, such as the tests. The agent gets its failures to fix.",
+        "Command that must pass, such as the tests; the agent fixes failures.",
         never_empty=True,
     ),
     Param(
@@ -6684,15 +7400,19 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param(
         "output_schema",
         "json",
-        "JSON Schema for the answer, which is returned in output.",
+        "JSON Schema for the answer, returned as output.",
         shell_about="A file with a JSON Schema that the answer must meet.",
         never_empty=True,
     ),
-    Param(
-        "fallback", "texts", "Models that take over, in order, after a quota error or an outage."
-    ),
+    Param("fallback", "texts", "Models that take over after a quota error or outage."),
     Param("max_seconds", "number", "Stop after this long.", within=(0.001, 2**53)),
     Param("idle_seconds", "number", "Stop after this long silent.", within=(0.001, 2**53)),
+    Param(
+        "agent_arg",
+        "texts",
+        "One more word for the agent's command line. Repeatable.",
+        only="shell",
+    ),
     Param("quiet", "flag", "Print just the pid.", "--quiet -q", only="shell"),
     shell_about="Start an agent in the background. The prompt is read from stdin if none is given, "
     "or where - is among its words. "
@@ -6724,7 +7444,7 @@ def start_run(call: Call, arguments: Json) -> Json:
     "list_processes",
     "ps",
     "List runs, oldest first.",
-    Param("all", "flag", "Not only this server's and those under its folder.", only="mcp"),
+    Param("all", "flag", "From every folder.", only="mcp"),
     readOnly=True,
 )
 def list_runs(call: Call, arguments: Json) -> list[Json]:
@@ -6778,7 +7498,7 @@ def list_row(run: Run) -> Json:
 @Operation(
     "get_result",
     "result",
-    "Get a run's status and its answer so far (agentOutput.message), without waiting.",
+    "Get a run's status and answer so far, without waiting.",
     PID,
     VERBOSE,
     Param("offset", "whole", "The next_offset of a message that was cut."),
@@ -6795,8 +7515,7 @@ def get_result(call: Call, arguments: Json) -> Json:
 @Operation(
     "wait",
     "wait",
-    "Wait for runs to end and return their results. At the timeout the unfinished ones have "
-    "timed_out and go on: wait again.",
+    "Wait for runs and return their results. If some have timed_out, they go on: wait again.",
     PIDS,
     Param(
         "timeout",
@@ -6805,7 +7524,7 @@ def get_result(call: Call, arguments: Json) -> Json:
         shell_about="Seconds; default 180, 0 for no limit.",
         zero_counts=True,
     ),
-    Param("any", "flag", "Return as soon as one has ended."),
+    ANY,
     VERBOSE,
     Param("check", "flag", "Exit with 1 if a run has failed.", only="shell"),
     shell_about="Wait for runs and print their answers. Exits with 124 at the timeout, and leaves "
@@ -6818,7 +7537,7 @@ def wait_for_runs(call: Call, arguments: Json) -> list[Json]:
         raise UsageError(f"pids has {len(pids)} entries; wait for at most 400 at a time.")
     runs = {pid: find_run(pid) for pid in pids}
     seconds, enough = (
-        arguments.get("timeout", call.patience(180)) or FOREVER,
+        (arguments["timeout"] or FOREVER) if "timeout" in arguments else call.patience(180),
         any if arguments.get("any") else all,
     )
     ended = wait_for(call, list(runs.values()), seconds, enough)
@@ -6990,8 +7709,6 @@ def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
     "Stop a run and every process that it started.",
     PID,
     destructive=True,
-    idempotent=True,
-    openWorld=False,
 )
 def kill_run(call: Call, arguments: Json) -> Json:
     return stop_run(find_run(arguments["pid"]))
@@ -7020,7 +7737,7 @@ def stop_run(run: Run) -> Json:
 @Operation(
     "cleanup_processes",
     "cleanup",
-    "Delete the ended runs that this server started, once their results have been read.",
+    "Delete this server's ended runs whose results were read.",
     Param("pids", "pids", "Delete these, read or not.", "PID..."),
     Param("force", "flag", "Unread ones too."),
     Param(
@@ -7034,8 +7751,6 @@ def stop_run(run: Run) -> Json:
     "stays, unless it is named or --force is given.",
     strict=True,  # a misspelt `pids` must not mean all
     destructive=True,
-    idempotent=True,
-    openWorld=False,
 )
 def clean_up(call: Call, arguments: Json) -> Json:
     cutoff = timestamp(max(time.time() - parse_age(arguments.get("older_than", "0s")), 0))
@@ -7107,6 +7822,13 @@ def reason_to_keep(run: Run, spare_unread: bool, waiting: list[Run]) -> str:
 # --- Agents, models and aliases ---
 
 
+def in_parallel(action: Callable[[Backend], T], backends: Iterable[Backend]) -> list[T]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(action, backends))
+
+
 @Operation(
     "doctor",
     "doctor",
@@ -7129,12 +7851,9 @@ def doctor(call: Call, arguments: Json) -> Json:
                 errors.append(str(error))
     except Error as error:
         errors.append(str(error))
-    findings: Iterable[Json] = map(Backend.locate, backends.values())
-    if deep:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(len(backends)) as pool:
-            findings = list(pool.map(examine, backends.values()))
+    findings = (
+        in_parallel(examine, backends.values()) if deep else map(Backend.locate, backends.values())
+    )
     return report | dict(zip(backends, findings, strict=True)) | present(errors=errors)
 
 
@@ -7144,7 +7863,7 @@ def examine(backend: Backend) -> Json:
     if not found["available"]:
         install = f"Install it: {agent.install()}" if agent.package else "Install its program."
         if found["lookup"] == "env":
-            install = f"Fix or unset {backend.name.upper()}_CLI_NAME, which names no program."
+            install = f"Fix or unset {backend.variable}, which names no program."
         return {**found, "nextStep": found.get("error") or install}
     ready = f"Try it: ai-cli run --wait --model {backend.name} 'Say hello'"
     if not backend.built_in:  # we know no flag that would not be taken for a prompt
@@ -7163,25 +7882,45 @@ def examine(backend: Backend) -> Json:
     return {**found, "version": version[0], "loggedIn": logged_in, "nextStep": step}
 
 
-@Operation("models", "models", "List model names and aliases.", readOnly=True)
+def ask_for_models(backend: Backend) -> tuple[list[str], str]:
+    """The models that a CLI offers, or why it named none."""
+    try:
+        models = list(
+            filter(None, backend.agent.live_models(backend.launch(os.path.expanduser("~"))))
+        )
+    except (Error, OSError) as error:
+        return [], explain(error)
+    return models, "" if models else "It listed none: it has no such command, or needs a login."
+
+
+@Operation(
+    "models",
+    "models",
+    "List model names and aliases.",
+    Param("live", "flag", "Ask the CLIs; slow."),
+    readOnly=True,
+)
 def list_models(call: Call, arguments: Json) -> Json:
     config = Config()
-    listed = config.list_aliases()
-    rest: Json = {name: list(agent.models) for name, agent in AGENTS.items()}
-    rest.update(present(customAgents=config.custom_agents), dynamicModelBackends={})
-    for agent in (agent for agent in AGENTS.values() if agent.pattern):
-        rest["dynamicModelBackends"][agent.name] = {
-            "explicitPrefix": agent.prefix,
-            "explicitPattern": agent.pattern,
-            "discoveryCommand": agent.discovery,
-            "modelsAreDynamic": True,
-        }
+    lists = config.list_aliases() | {name: list(agent.models) for name, agent in AGENTS.items()}
+    rest: Json = present(customAgents=config.custom_agents) | {"dynamicModelBackends": {}}
+    for agent in (agent for agent in config.routable if agent.pattern):
+        about = {"explicitPrefix": agent.prefix, "explicitPattern": agent.pattern}
+        about |= present(discoveryCommand=agent.discovery)
+        rest["dynamicModelBackends"][agent.name] = {**about, "modelsAreDynamic": True}
+    if arguments.get("live"):
+        names, rest["live"] = [name for name in config.installed() if name in lists], {}
+        for name, (models, problem) in zip(
+            names, in_parallel(ask_for_models, map(config.backend, names)), strict=True
+        ):
+            lists[name], rest["live"][name] = models or lists[name], problem or True
+    longest = max(map(len, lists.values()))
 
     def reply(count: int) -> Json:
-        cut = present(truncated=count < len(config.aliases) and config.path)
-        return {key: items[:count] for key, items in listed.items()} | rest | cut
+        cut = present(truncated=count < longest and "Run `ai-cli models` for the whole lists.")
+        return {key: items[:count] for key, items in lists.items()} | rest | cut
 
-    return call.fit(reply, len(config.aliases))
+    return call.fit(reply, longest)
 
 
 ALIAS_NAME = Param("name", "text", flags="NAME", required=True)
@@ -7452,20 +8191,19 @@ WORKTREE_ACTIONS = {
 @Operation(
     "worktree",
     "",
-    "For a run with a worktree: diff shows its work; apply merges that into the user's files, all "
-    "or nothing; undo takes the last apply back; discard frees the checkout and saves the work.",
+    "diff shows a run's work; apply merges it into the user's files, all or nothing; undo takes "
+    "that back; discard frees the checkout and saves the work.",
     Param("action", "text", required=True, choices=tuple(WORKTREE_ACTIONS)),
     Param("pid", "pid"),
-    Param("paths", "texts", "diff: only these."),
+    Param("paths", "texts"),
     Param("stat", "flag", "diff: no patch."),
     Param("markers", "flag", "apply: write conflict markers."),
     Param("branch", "text", "apply: to this new branch."),
-    Param("force", "flag", "apply: remove the user's kept work. discard: lose left_out."),
-    Param("pids", "pids", "discard: several."),
+    Param("force", "flag", "apply: remove kept. discard: lose left_out."),
+    Param("pids", "pids"),
     Param("landed", "flag", "discard: all with nothing to apply."),
     strict=True,  # a misspelt `branch` must not mean the user's files
     destructive=True,
-    openWorld=False,
 )
 def act_on_worktree(call: Call, arguments: Json) -> Any:
     action = WORKTREE_ACTIONS[arguments.pop("action")]
@@ -7484,12 +8222,6 @@ MODERN = "2026-07-28"  # stateless: each request names its revision
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # opened by `initialize`
 META = "io.modelcontextprotocol/"
 LONGEST_MESSAGE = 64 * MB
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-NO_METHOD = -32601
-BAD_PARAMS = -32602
-INTERNAL = -32603
-BAD_VERSION = -32022
 MOST_REQUESTS = 256  # in flight
 CLOSING_SECONDS = 2.5  # for the requests that are under way when the input ends
 
@@ -7500,19 +8232,6 @@ class RpcError(Exception):
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
         self.code, self.data = code, data
-
-
-def rpc_error(code: int, message: str, data: Any = None) -> Json:
-    return {"error": {"code": code, "message": message, **({} if data is None else {"data": data})}}
-
-
-def is_id(value: Any) -> bool:
-    return type(value) in (str, int)
-
-
-def is_answer(message: Any) -> bool:
-    keys = pick(message, dict).keys()
-    return "method" not in keys and bool(keys & {"result", "error"})
 
 
 def tool_result(text: str, failed: bool = False) -> Json:
@@ -7587,6 +8306,8 @@ class Server:
         self.requests: set[Request] = set()
         self.subscriptions: set[Request] = set()
         self.legacy_revision = self.client_name = ""
+        self.extensions: Json = {}  # in the modern revision, with the methods that they bring
+        self.more_methods: dict[str, Callable[[Request], Json]] = {}
         self.output: IO[bytes] | None = None
         self.closing = False
         self.on_hang_up: Callable[[], None] | None = None  # no one reads our output any more
@@ -7720,7 +8441,7 @@ class Server:
     def finish(self, request: Request, answer: Json) -> None:
         if request.revision == MODERN:
             meta = {**pick(answer, dict, "_meta"), f"{META}serverInfo": self.info}
-            answer = {**answer, "resultType": "complete", "_meta": meta}
+            answer = {"resultType": "complete", **answer, "_meta": meta}
             if request.method in ("server/discover", "tools/list"):
                 answer.update(ttlMs=0, cacheScope="private")
         request.close({"result": answer})
@@ -7747,7 +8468,7 @@ class Server:
             return {
                 "protocolVersion": self.legacy_revision,
                 "serverInfo": self.info,
-                **self.offer(),
+                **self.offer({}),
             }
         request.revision = self.revision_of(request)
         modern = request.revision == MODERN
@@ -7759,18 +8480,23 @@ class Server:
             return {}
         if request.method == "server/discover" and f"{META}protocolVersion" in request.meta:
             request.revision = MODERN  # its result has no other form
-            return {"supportedVersions": [MODERN, *LEGACY], **self.offer()}
+            return {"supportedVersions": [MODERN, *LEGACY], **self.offer(self.extensions)}
         if request.method == "subscriptions/listen" and modern:
             self.subscribe(request)
         elif request.method in ("tools/list", "tools/call"):
             start_thread(self.guarded, request, self.use_tools)
+        elif request.method in self.more_methods and modern:
+            start_thread(self.guarded, request, self.more_methods[request.method])
         else:
             raise RpcError(NO_METHOD, f"There is no method {quote(request.method)}.")
         return None
 
-    def offer(self) -> Json:
+    def offer(self, extensions: Json) -> Json:
         tools = present(listChanged=self.announces_changes)
-        return {"capabilities": {"tools": tools}, "instructions": self.instructions()}
+        return {
+            "capabilities": {"tools": tools, **present(extensions=extensions)},
+            "instructions": self.instructions(),
+        }
 
     def use_tools(self, request: Request) -> Json:
         name, arguments = request.params.get("name"), request.params.get("arguments")
@@ -7810,8 +8536,77 @@ class Server:
 
 REPLY_BYTES = 32_000
 SHORT_WAIT_SECONDS = 50
+TASK_SECONDS = 5  # after which a wait becomes a task, for a client that takes them
+TASKS = f"{META}tasks"
 PATIENT_CLIENTS = ("claude-code", "codex-mcp-client", "gemini-cli-mcp-client")
 TOOL_LIST_BYTES = 7000  # every conversation pays for it
+
+
+def declares_tasks(request: Request) -> bool:
+    """Per request: Claude Code may declare them in its discovery, and then not in a call."""
+    extensions = pick(request.meta, dict, f"{META}clientCapabilities", "extensions")
+    return request.revision == MODERN and TASKS in extensions
+
+
+class Task(Record):
+    """A wait that the client polls, and wakes its model for. It is a file, so any server has it."""
+
+    id = ""
+    runs: list[str] = []  # by address
+    arguments: Json = {}  # the other ones of the `wait`
+    is_single = False  # it began as a `run`, whose reply is no list
+    status = ""
+    created = ""
+    updated = ""
+    result: Json = {}
+
+    @classmethod
+    def begin(cls, tool: str, arguments: Json, results: list[Json]) -> Task:
+        task = cls()
+        task.id, task.status, task.created = new_id() + new_id(), "working", timestamp(time.time())
+        task.runs = [find_run(result["pid"]).address for result in results]
+        task.is_single = tool == start_run.tool
+        task.arguments = {name: arguments.get(name) for name in ("any", "verbose")}
+        task.save()
+        return task
+
+    @classmethod
+    def find(cls, task_id: str) -> Task:
+        known = re.fullmatch(r"[0-9a-f]{32}", task_id)
+        task = cls(parse_object(read_bytes(state_path("tasks", task_id))) if known else None)
+        if not task.id:
+            raise RpcError(
+                BAD_PARAMS, f"There is no task {quote(task_id)}; wait for its pids instead."
+            )
+        return task
+
+    def save(self) -> None:
+        self.updated = timestamp(time.time())
+        replace_file(os.path.join(make_folder(state_path("tasks")), self.id), self.encode())
+
+    def is_over(self) -> bool:
+        is_any = ANY.check(self.arguments.get("any"), "any", lenient=True)
+        return (any if is_any else all)(not run or settle(run) for run in map(Run.at, self.runs))
+
+    def poll(self, call: Call) -> Json:
+        if self.status == "working" and self.is_over():
+            given = {**self.arguments, "pids": [address.split("/")[1] for address in self.runs]}
+            try:
+                reply = wait_for_runs.perform(call, {**given, "timeout": 0.001})
+                self.result = tool_result(compact(reply[0] if self.is_single else reply).decode())
+            except Error as error:
+                self.result = tool_result(str(error), failed=True)
+            self.status = "completed"
+            self.save()
+        return self.describe()
+
+    def describe(self) -> Json:
+        pids = ", ".join(address.split("/")[1] for address in self.runs[:20])
+        times = {"createdAt": self.created, "lastUpdatedAt": self.updated, "ttlMs": None}
+        task = {"taskId": self.id, "status": self.status, **times, "pollIntervalMs": 1000}
+        if self.result:
+            return {**task, "result": {"resultType": "complete", **self.result}}
+        return {**task, "statusMessage": f"Runs: {pids}"}
 
 
 class ToolCall(Call):
@@ -7821,13 +8616,15 @@ class ToolCall(Call):
         super().__init__(own_runs)
         self.request, self.reports = request, 0
         self.began = time.monotonic()
+        self.is_task = False  # it is to become one, if its wait is not over soon
         request.listen(self.interrupt)
 
     def patience(self, otherwise: float) -> float:
         """Most clients give up after 60 s, progress or not, and would never learn the pid."""
-        client = self.request.client
+        client, self.is_task = self.request.client, declares_tasks(self.request)
         restarts = client == "opencode" and self.request.token is not None  # its clock, on progress
         seconds = 180 if client in PATIENT_CLIENTS or restarts else SHORT_WAIT_SECONDS
+        seconds = TASK_SECONDS if self.is_task else seconds
         return max(seconds - (time.monotonic() - self.began), 0.001)
 
     def report(self, runs: list[Run]) -> None:
@@ -7844,6 +8641,25 @@ class AgentServer(Server):
         super().__init__()
         self.own_runs: dict[int, str] = {}
         self.tools = {operation.tool: operation for operation in OPERATIONS if operation.tool}
+        self.extensions = {TASKS: {}}
+        self.more_methods = dict.fromkeys(
+            ("tasks/get", "tasks/update", "tasks/cancel"), self.use_task
+        )
+
+    def use_task(self, request: Request) -> Json:
+        if not declares_tasks(request):
+            needed = {"requiredCapabilities": {"extensions": self.extensions}}
+            raise RpcError(UNDECLARED, f"{request.method} needs the extension {TASKS}.", needed)
+        task = Task.find(pick(request.params, str, "taskId"))
+        if request.method == "tasks/get":
+            call = ToolCall(request, self.own_runs)
+            answer = task.poll(call)
+            request.on_sent = call.delivered
+            return answer
+        if request.method == "tasks/cancel" and not task.result and not task.is_over():
+            task.status = "cancelled"
+            task.save()
+        return {}
 
     def instructions(self) -> str:
         return (
@@ -7854,16 +8670,9 @@ class AgentServer(Server):
 
     def list_tools(self, request: Request) -> Json:
         tools = {name: describe_tool(operation) for name, operation in self.tools.items()}
-        names = [*BUILT_IN_ALIASES]
-        with suppress(Error):  # a broken config is reported by the tools that need it
-            config = Config()
-            names = [*config.aliases, *config.custom_agents]
         model = tools[start_run.tool]["inputSchema"]["properties"]["model"]
-        patterns = [agent.pattern for agent in AGENTS.values() if agent.pattern]
-        model["description"] += f" Such as: {' '.join(catalogue() + patterns)}. Aliases: "
-        spare = TOOL_LIST_BYTES - len(compact(tools)) - 200  # the rest is for the envelope
-        aliases = " ".join(name for name in names if re.fullmatch(NAME_PATTERN, name))
-        model["description"] += shorten(aliases, spare)
+        spare = TOOL_LIST_BYTES - len(compact(tools)) - 250  # the rest is for the envelope
+        model["description"] += shorten(describe_models(), spare)
         return {"tools": list(tools.values())}
 
     def call_tool(self, request: Request, name: str, arguments: Json) -> Json:
@@ -7873,8 +8682,33 @@ class AgentServer(Server):
         if os.environ.get("MCP_CLAUDE_DEBUG") == "true":  # no values: a prompt may hold secrets
             log(f"{name} called with {quote(list(arguments))}")
         reply = self.tools[name].perform(call := ToolCall(request, self.own_runs), arguments)
+        going = call.is_task and any(result.get("timed_out") for result in as_list(reply))
+        if going and not call.hurried:
+            return {"resultType": "task", **Task.begin(name, arguments, as_list(reply)).describe()}
         request.on_sent = call.delivered
         return tool_result(compact(reply).decode())
+
+
+def describe_models() -> str:
+    """The names that would work here, so that a model does not pick an agent that is absent."""
+    try:
+        config = Config()
+    except Error:  # the tools that need it report it
+        config = Config(data={})
+    installed = config.installed()
+    if not installed:
+        return " No agent is installed; see doctor."
+    agents = [config.backend(name).agent for name in installed]
+    names = [
+        n
+        for name, agent in zip(installed, agents, strict=True)
+        for n in (*(agent.models or [name]), agent.pattern)
+        if n
+    ]
+    aliases = [
+        alias["name"] for alias in config.list_aliases()["aliases"] if alias["agent"] in installed
+    ]
+    return f" Such as: {' '.join(names)}." + (f" Aliases: {' '.join(aliases)}" if aliases else "")
 
 
 def describe_tool(operation: Operation) -> Json:
@@ -8920,7 +9754,8 @@ class ProxyServer(Server):
             raise RpcError(BAD_PARAMS, f"Unknown tool: {quote(name)}; tools/list names the others.")
         if setting := self.config.hidden_by(tool):
             raise RpcError(BAD_PARAMS, f"The tool {quote(name)} is turned off; see {setting}.")
-        return self.remote.call_tool(name, arguments, request)
+        result = self.remote.call_tool(name, arguments, request)
+        return {key: value for key, value in result.items() if key != "resultType"}
 
     def serve(self, source: IO[bytes], output: IO[bytes]) -> None:
         super().serve(source, output)
@@ -9245,7 +10080,9 @@ def view_aliases(out: Screen, err: Screen, reply: Json) -> None:
 
 def view_models(out: Screen, err: Screen, reply: Json) -> None:
     for name, agent in AGENTS.items():
-        out.wrapped(f"{name:<10}", "  ".join([*agent.models, agent.pattern]))
+        out.wrapped(f"{name:<10}", "  ".join([*reply[name], agent.pattern]))
+        if isinstance(problem := dig(reply, "live", name), str):
+            out.wrapped(" " * 10, f"(Not live. {problem})")
     if "customAgents" in reply:
         out.wrapped(f"{'yours':<10}", "  ".join(reply["customAgents"]))
     out.line("")
@@ -9616,7 +10453,9 @@ PROGRAM_MODES = {"ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' name
 
 
 def print_overview(out: Screen, prefix: str) -> None:
-    out.wrapped("", f"Run coding agents in the background: {AGENT_TITLES}.")
+    out.wrapped(
+        "", f"Run coding agents in the background: {', '.join(a.title for a in AGENTS.values())}."
+    )
     out.line("\nUsage: ai-cli COMMAND [OPTIONS]\n")
     for name, command in COMMANDS.items():
         if name.startswith(prefix):
