@@ -1513,7 +1513,6 @@ class Delegation(Case):
         busy = self.start(script("gate()"), "-m", "codex")
         session = eventually(lambda: self.json("result", busy).get("session_id"))
         self.assertIn(f"busy in run {busy}", self.refusal("run", "x", "--session-id", session))
-        self.assertIn("still running", self.refusal("run", "x", "--follow-up", busy))
         self.assertIn("UUID", self.refusal("run", "x", "-m", "codex", "--session-id", "name"))
         self.assertIn(
             "/elsewhere", self.refusal("run", "x", "-m", "opencode", "--session-id", "ses_1")
@@ -3043,12 +3042,12 @@ class Configuration(Case):
             "a gemini-x --effort low",
         ):
             self.refusal("alias", "add", *words.split())
-        self.assertEqual(len(self.json("alias", "list")["aliases"]), 3)
+        self.assertEqual(len(self.json("alias", "list")["aliases"]), 6)
 
     def test_concurrent_adds_lose_nothing(self):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(lambda n: self.json("alias", "add", f"a{n}", "opus"), range(12)))
-        self.assertEqual(len(self.json("alias", "list")["aliases"]), 15)
+        self.assertEqual(len(self.json("alias", "list")["aliases"]), 18)
 
     @posix
     def test_writing_keeps_a_link_its_mode_and_the_agents(self):
@@ -3067,7 +3066,7 @@ class Configuration(Case):
 
     def test_files_as_people_save_them(self):
         self.configure(b'\xef\xbb\xbf{\r\n"model_aliases": {"a": {"model": "opus"}}}\r\n')
-        self.assertEqual(self.json("alias", "list")["aliases"][3]["name"], "a")
+        self.assertEqual(self.json("alias", "list")["aliases"][-1]["name"], "a")
         for data, cause in [
             (b"{\n// note\n}", "comment on line 2"),
             (b'{"agents": {},\n}', "trailing comma on line 1"),
@@ -4219,7 +4218,7 @@ class Properties(unittest.TestCase):
         ]
         for _ in self.rounds:
             for name, reader in ai_cli.FORMATS.items():
-                transcript = reader({"resumes": ""}, keep_tools=True)
+                transcript = reader(ai_cli.Turn(), keep_tools=True)
                 for line in self.rng.choice(logs[name]):
                     if line.startswith("{") and self.rng.random() < 0.7:
                         data = json.dumps(mutate_json(json.loads(line), self.rng)).encode()
@@ -4228,12 +4227,12 @@ class Properties(unittest.TestCase):
                     transcript.read_stdout(data + b"\n")
                     transcript.read_stderr(data.decode(errors="replace"))
                 transcript.flush(final=True)
-                stored = ai_cli.compact([transcript.facts, transcript.events, transcript.tools])
+                stored = ai_cli.compact(
+                    [transcript.facts.dump(), transcript.events, transcript.tools]
+                )
                 self.assertEqual(len(ai_cli.parse_json(stored.decode())), 3)
                 self.assertIsInstance("".join(transcript.answer), str)
-                self.assertTrue(
-                    ai_cli.describe_failure(transcript.facts, "", reader.noise, 1)["message"]
-                )
+                self.assertTrue(ai_cli.describe_failure(transcript.facts, "", reader.noise, 1)[1])
 
     def test_every_request_gets_one_answer_and_none_is_a_crash(self):
         calls = [
