@@ -41,6 +41,8 @@ SCRIPT = ROOT / "ai_cli.py"
 WINDOWS = os.name == "nt"
 MODELS = {"claude": "sonnet", "codex": "gpt-5.5", "gemini": "gemini-2.5-pro"}
 MODELS |= {"opencode": "opencode", "forge": "forge"}
+MORE = {name: f"{name.upper()}_CLI_NAME" for name in ("pi", "grok", "copilot")}
+MORE["agy"] = "ANTIGRAVITY_CLI_NAME"
 SAMPLES = json.loads((ROOT / ".ci" / "transcripts.json").read_text())
 RELEASE = "97097be"  # the commit whose stores must stay readable
 UUID = "11111111-2222-4333-8444-555555555555"
@@ -49,21 +51,36 @@ needs_git = unittest.skipUnless(shutil.which("git"), "needs git")
 
 
 # === 1. Stand-in agents ==========================================================================
-# One program plays all five CLIs. It runs the prompt's lines that begin with "! " as Python.
+# One program plays all the CLIs. It runs the prompt's lines that begin with "! " as Python.
 
 STAND_IN = r'''
 import json, os, signal, subprocess, sys, time, uuid
 name, *argv = sys.argv[1:]
 home = os.environ["HOME"]
+if argv[:1] in (["models"], ["--list-models"], ["debug"]) or "--no-session-persistence" in argv:
+    text, code = json.loads(os.environ.get("LISTINGS", "{}")).get(name, ["", 0])
+    print(text, end="", file=sys.stderr if code else sys.stdout)
+    sys.exit(code)
 if argv[:1] in (["--version"], ["auth"], ["login"], ["mcp"], ["export"]):
     answers = {"mcp": '[{"name": "a.b"}]', "export": '{"directory": "/elsewhere"}'}
     print(answers.get(argv[0], os.environ.get("VERSION", "9.8.7")))
     print("key sk-SECRET", file=sys.stderr)
     sys.exit(argv[0] == "login")
-prompt = sys.stdin.buffer.read().decode()
-flags = ("--resume", "resume", "fork", "--session", "--conversation-id")
-old = next((argv[i + 1] for i, word in enumerate(argv) if word in flags), None)
-session = old if old and not {"fork", "--fork", "--fork-session"} & {*argv} else str(uuid.uuid4())
+words = [part for word in argv for part in word.split("=", 1)]
+
+def given(*flags):
+    return next((word for flag, word in zip(words, words[1:]) if flag in flags), None)
+
+old = given("--resume", "resume", "fork", "--session", "--conversation-id", "--conversation")
+unknown = str(old).startswith("00000000")
+anew = {"fork", "--fork", "--fork-session"} & {*argv} or (name == "agy" and unknown)
+session = old if old and not anew else given("--session-id") or str(uuid.uuid4())
+if name == "acp":
+    exec(open(os.path.join(home, "acp.py")).read())
+else:
+    source = open(given("--prompt-file"), "rb") if name == "grok" else sys.stdin.buffer
+    prompt = source.read().decode()
+    prompt = json.loads(prompt)["message"]["content"] if name == "agy" else prompt
 with open(os.path.join(home, "calls", os.environ["AI_CLI_RUN"][-16:]), "w") as file:
     call = {"argv": argv, "prompt": prompt, "cwd": os.getcwd(), "env": dict(os.environ)}
     json.dump({**call, "pid": os.getpid(), "whole": True}, file)
@@ -74,6 +91,13 @@ def raw(data):
 
 def emit(kind, **fields):
     raw(json.dumps({"type": kind, **fields}, ensure_ascii=False) + "\n")
+
+def event(kind, **fields):
+    raw(json.dumps({"event": kind, **fields}) + "\n")
+
+def step(kind, state, **fields):
+    own = {"conversation_id": session, "step_index": 1, "step_type": kind, "state": state}
+    event("step_update", step_update=own | fields)
 
 def title(text):
     raw(f"\u25cf [10:02:11] {text}\n")
@@ -107,7 +131,7 @@ said = "OK"
 def say(text):
     global said
     said = text
-    if name == "claude":
+    if name in ("claude", "grok"):
         emit("assistant", message={"content": [{"type": "text", "text": text}]})
     elif name == "codex":
         emit("item.completed", item={"type": "agent_message", "text": text})
@@ -117,6 +141,16 @@ def say(text):
         emit("other")
     elif name == "opencode":
         emit("text", sessionID=session, part={"type": "text", "text": text})
+    elif name == "pi":
+        content = [{"type": "text", "text": text}]
+        emit("message_end", message={"role": "assistant", "content": content})
+    elif name == "copilot":
+        emit("assistant.message", data={"content": text})
+    elif name == "agy":
+        step("agent_response", "ACTIVE", text_delta=text[:3])
+        step("agent_response", "DONE", text_delta=text[3:])
+    elif name == "acp":
+        update("agent_message_chunk", content={"type": "text", "text": text})
     else:
         raw(text + "\n")
 
@@ -128,12 +162,21 @@ def tool(command, output="out", name="Bash"):
 
 def end(total=10):
     usage = {"input_tokens": total, "output_tokens": total // 2}
+    if report := given("--usage-output-file"):
+        counts = {"inputTokens": total, "outputTokens": total // 2}
+        write(report, json.dumps({"modelMetrics": {"m": {"usage": counts}}}))
+    result = {"status": "SUCCESS", "response": said, "usage": usage}
     {
         "claude": lambda: emit("result", result=said, is_error=False, usage=usage),
         "codex": lambda: emit("turn.completed", usage=usage),
         "gemini": lambda: emit("result", status="success", stats=usage),
         "opencode": lambda: emit("step_finish", sessionID=session, part={"reason": "stop"}),
         "forge": lambda: title(f"Finished {session}"),
+        "pi": lambda: emit("agent_settled"),
+        "grok": lambda: emit("result", result=said, is_error=False, usage=usage),
+        "copilot": lambda: emit("result", sessionId=session, exitCode=0),
+        "agy": lambda: event("result", result=result),
+        "acp": lambda: stop(),
     }.get(name, lambda: None)()
 
 def fail(message):
@@ -142,16 +185,74 @@ def fail(message):
 
 script = [line[2:] for line in prompt.split("request follows.")[-1].split("\n") if line[:2] == "! "]
 script = [] if prompt.startswith("Review") else script
-known = old and not old.startswith("00000000")
+known = old and not unknown
 if not any("# silent start" in line for line in script):
     {
         "claude": lambda: emit("system", subtype="init", session_id=session),
         "codex": lambda: emit("thread.started", thread_id=session),
         "gemini": lambda: emit("init", session_id=session),
         "forge": lambda: title(f"{'Continue' if known else 'Initialize'} {session}"),
+        "pi": lambda: emit("session", id=session),
+        "grok": lambda: emit("system", subtype="init", session_id=session),
+        "agy": lambda: event("init", conversation_id=session),
     }.get(name, lambda: None)()
 exec("\n".join(script) or "say('OK')")
 end()
+'''
+
+# Plays an ACP agent up to the prompt, whose "! " lines then run as usual.
+ACP_OPENING = r'''
+def rpc(**message):
+    sys.stdout.buffer.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+def hear():
+    return json.loads(sys.stdin.buffer.readline() or sys.exit())
+
+def update(kind, **fields):
+    rpc(method="session/update", params={"update": {"sessionUpdate": kind, **fields}})
+
+def ask(method, **params):
+    rpc(id=asked["id"], method=method, params=params)  # its own numbers may be the client's too
+    return hear()
+
+def replay(lines):
+    """Say what a real agent said, with each answer held back until it is asked for."""
+    request = hear()
+    for message in map(json.loads, lines):
+        if "method" in message:
+            rpc(**message)
+            "id" in message and hear()
+        else:
+            rpc(**{**message, "id": request["id"]})
+            request = hear()
+    sys.exit()
+
+def stop(reason="end_turn", **more):
+    rpc(id=asked["id"], result={"stopReason": reason, **more})
+    sys.stdin.read()
+    sys.exit()
+
+def refuse(code, message):
+    rpc(id=asked["id"], error={"code": code, "message": message})
+    sys.stdin.read()
+    sys.exit()
+
+setup, requests = json.loads(os.environ.get("ACP", "{}")), []
+if "replay" in setup:
+    replay(json.load(open(setup["replay"])))
+while (asked := hear())["method"] != "session/prompt":
+    requests.append([asked["method"], asked["params"]])
+    exec(setup.get(asked["method"], ""))
+    if asked["method"] == "session/load":
+        update("agent_message_chunk", content={"type": "text", "text": "an old turn"})
+    abilities = {"sessionCapabilities": {} if setup.get("loads") else {"resume": {}}}
+    options = {"configOptions": setup.get("options", [])}
+    rpc(id=asked["id"], result={
+        "initialize": {"protocolVersion": 1, "agentCapabilities": abilities},
+        "session/new": {"sessionId": str(uuid.uuid4()), **options},
+    }.get(asked["method"], options))
+prompt, argv = asked["params"]["prompt"][0]["text"], requests
 '''
 
 
@@ -304,6 +405,8 @@ class Case(unittest.TestCase):
         for name in MODELS:
             self.shim(self.home / "bin", name)
         kept = {k: v for k, v in os.environ.items() if k in ("SYSTEMROOT", "COMSPEC", "TEMP")}
+        for name, variable in MORE.items():  # so that no real one is found
+            kept[variable] = str(self.home / "bin" / (f"{name}.cmd" if WINDOWS else name))
         path = os.pathsep.join([str(self.home / "bin"), os.environ["PATH"]])
         return {**kept, "PATH": path, "AI_CLI_SCRIPT": str(SCRIPT), "PYTHONWARNINGS": "error"}
 
@@ -463,7 +566,7 @@ class Runs(Case):
     def test_recorded_output_of_the_real_clis(self):
         kinds = {"auth-error": "auth", "unknown-session": "session", "empty-answer": "agent"}
         client = self.server()
-        for sample in SAMPLES:
+        for sample in (sample for sample in SAMPLES if sample["agent"] in MODELS):
             with self.subTest(agent=sample["agent"], case=sample["case"]):
                 stdout = "".join(f"{line}\n" for line in sample["stdout"])
                 prompt = script(
@@ -1763,6 +1866,576 @@ class Access(Case):
         self.assertEqual(
             self.call_of(self.start("@notes.txt", "-m", "gemini"))["prompt"], "@notes.txt"
         )
+
+
+# === 6. More agents ==============================================================================
+
+
+class MoreCase(Case):
+    """With the further CLIs installed, and an ACP agent named `acp` in the config."""
+
+    def setUp(self):
+        super().setUp()
+        for name in MORE:
+            self.shim(self.home / "bin", name)
+        (self.home / "acp.py").write_text(ACP_OPENING)
+        self.configure_acp()
+
+    def configure_acp(self, **setup):
+        command = [sys.executable, "-IS", str(self.home / "agent.py"), "acp"]
+        agent = {"command": command, "format": "acp", "env": {"ACP": json.dumps(setup)}}
+        self.configure({"agents": {"acp": agent}})
+
+    def play(self, model, *lines):
+        return self.finish(script(*lines), "-m", model)
+
+    def argv_of(self, result):
+        return " ".join(self.call_of(result["pid"])["argv"])
+
+    def events(self, result):
+        peeked = self.json("peek", result["pid"], "--cursor", "start", "--include-tool-calls")
+        return peeked["processes"][0]["events"]
+
+    def calls(self, result):
+        ended = (e for e in self.events(result) if e.get("phase") == "completed")
+        return [(event["summary"], event["status"]) for event in ended]
+
+
+class Recordings(MoreCase):
+    def replay(self, client, sample):
+        prompt, model = "hi", sample["agent"]
+        given = {"session_id": sample["session_id"] or UUID}
+        if model == "acp":
+            (self.home / "replay.json").write_text(json.dumps(sample["stdout"]))
+            self.configure_acp(replay=str(self.home / "replay.json"))
+        else:
+            stdout = "".join(f"{line}\n" for line in sample["stdout"])
+            prompt = script(
+                f"raw({stdout!r}) # silent start",
+                f"sys.stderr.buffer.write({sample['stderr'].encode()!r})",
+                f"sys.exit({sample['exit_code']})",
+            )
+        given = given if sample["case"].endswith(("resume", "session")) else {}
+        given |= {"prompt": prompt, "workFolder": str(self.work), "model": model}
+        return client.tool("run", wait=True, **given)
+
+    def check(self, agent, cases="", auth="auth"):
+        kinds = {"auth-error": auth, "unknown-session": "session", "api-error": "agent"}
+        client = self.server()
+        for sample in SAMPLES:
+            if sample["agent"] != agent or not sample["case"].startswith(cases):
+                continue
+            with self.subTest(sample["case"]):
+                result = self.replay(client, sample)
+                if words := sample["error_contains"]:
+                    self.assert_failure(result, kinds[sample["case"].removeprefix(cases)], words)
+                    continue
+                self.assert_answer(result, sample["final_message"])
+                self.assertEqual(result["session_id"], sample["session_id"])
+                said = [event["text"] for event in self.events(result) if "text" in event]
+                self.assertEqual(said, sample["messages"])
+                calls = [(call["command"], "success") for call in sample["tool_calls"]]
+                self.assertEqual(self.calls(result), calls)
+
+    def test_pi(self):
+        self.check("pi")
+
+    def test_grok(self):
+        self.check("grok")
+
+    def test_copilot(self):
+        self.check("copilot")
+
+    def test_copilot_over_acp(self):
+        self.check("acp", "copilot-")
+
+    def test_gemini_over_acp(self):
+        self.check("acp", "gemini-")
+
+    def test_grok_over_acp(self):
+        self.check("acp", "grok-")
+
+    def test_kimi_over_acp(self):
+        self.check("acp", "kimi-")
+
+    def test_opencode_over_acp(self):
+        self.check("acp", "opencode-", auth="agent")  # it passes on no status
+
+    def test_qwen_over_acp(self):
+        self.check("acp", "qwen-")
+
+    def test_tokens_are_those_of_both_replies(self):
+        client, both = self.server(), {"input_tokens": 240, "output_tokens": 30}
+        cases = "shell-tool", "qwen-shell-tool", "gemini-shell-tool", "copilot-shell-tool"
+        for sample in SAMPLES:
+            if sample["agent"] in ("pi", "grok", "acp") and sample["case"] in cases:
+                with self.subTest(sample["agent"], case=sample["case"]):
+                    usage = self.replay(client, sample)["usage"]
+                    self.assertEqual({key: usage[key] for key in both}, both)
+
+
+class Routing(MoreCase):
+    def test_a_name_reaches_its_agent_as_that_spells_it(self):
+        for model, agent, told in [
+            ("pi", "pi", None),
+            ("PI-Open/Ai/X", "pi", "Open/Ai/X"),
+            ("Grok", "grok", None),
+            ("grok-9", "grok", "grok-9"),
+            ("copilot", "copilot", None),
+            ("copilot-gpt-9", "copilot", "gpt-9"),
+            ("agy", "agy", None),
+            ("agy-claude-x", "agy", "claude-x"),
+            ("gemini-9", "gemini", "gemini-9"),
+            ("sol", "codex", "gpt-6.2-sol"),
+            ("astra", "codex", "gpt-6.2-astra"),
+            ("luna", "codex", "gpt-6-luna"),
+            ("pixel", "claude", "pixel"),
+        ]:
+            with self.subTest(model):
+                self.assert_answer(result := self.finish("hi", "-m", model), "OK")
+                flag = re.search(r"(?:--model| -m) (\S+)", self.argv_of(result))
+                self.assertEqual((result["agent"], flag and flag[1]), (agent, told))
+
+    def test_a_name_of_the_wrong_form_is_refused(self):
+        for model in ("pi-x", "copilot-", "agy--x", "acp-"):
+            self.assertIn("model>", self.refusal("run", "x", "-m", model))
+
+    def test_a_missing_agents_name_does_not_go_to_claude(self):
+        for name in MORE:
+            refusal = self.refusal("run", "x", "-m", name, env={MORE[name]: "no-such"})
+            self.assertIn(MORE[name], refusal)
+
+    def test_an_effort_is_passed_by_the_agents_own_flag(self):
+        for model, flag in ("pi", "thinking"), ("grok", "reasoning-effort"), ("agy", "effort"):
+            result = self.finish("hi", "-m", model, "--reasoning-effort", "low")
+            self.assertIn(f"--{flag} low", self.argv_of(result))
+
+    def test_an_effort_that_we_have_not_heard_of_is_left_to_the_cli(self):
+        for model in ("sonnet", "gpt-5.5", "grok-4.5", "copilot"):
+            result = self.finish("hi", "-m", model, "--reasoning-effort", "Galactic")
+            self.assertRegex(self.argv_of(result), "effort[ =]galactic")
+
+    def test_a_model_that_we_have_not_heard_of_takes_the_highest_effort(self):
+        for model, effort in ("gpt-9", "persistent"), ("grok-9", "xhigh"):
+            result = self.finish("hi", "-m", model, "--reasoning-effort", effort)
+            self.assertIn(effort, self.argv_of(result))
+
+    def test_an_effort_that_a_model_is_known_to_lack_is_refused(self):
+        refusal = self.refusal("run", "x", "-m", "grok-4.5", "--reasoning-effort", "xhigh")
+        self.assertIn("low, medium, high.", refusal)
+
+    def test_a_level_that_would_not_hold_is_refused_by_name(self):
+        refused = [(name, "edit") for name in ("pi", "grok", "agy", "acp")]
+        for name, access in [*refused, ("agy", "read-only"), ("acp", "read-only")]:
+            refusal = self.refusal("run", "x", "-m", name, "--access", access)
+            self.assertIn(f"{name} cannot be held to {access} access", refusal)
+
+    def test_a_level_that_holds_approves_nothing_else(self):
+        for model, access, flags in [
+            ("pi", "read-only", "--tools read,grep,find,ls --no-mcp .*--no-approve"),
+            ("grok", "read-only", "--tools read_file,grep,list_dir .*dontAsk .*--deny MCPTool"),
+            ("copilot", "read-only", "--available-tools=view,grep,glob,rg "),
+            ("copilot", "edit", "rg,create,edit,apply_patch .*-temp-dir --allow-tool=write"),
+        ]:
+            argv = self.argv_of(self.finish("hi", "-m", model, "--access", access))
+            self.assertRegex(argv, flags)
+            self.assertNotRegex(argv, "--approve|--always-approve|--allow-all")
+
+    def test_a_long_prompt_arrives_intact(self):
+        prompt = "--help \"'$(x)\r\né\u2028 " * 15_000
+        for model in (*MORE, "acp"):
+            self.assertEqual(self.call_of(self.start(prompt, "-m", model))["prompt"], prompt)
+
+    def test_exit_0_without_the_end_marker_fails(self):
+        for model in (*MORE, "acp"):
+            result = self.play(model, "say('half'); sys.exit()")
+            self.assert_failure(result, "agent", "before it finished")
+
+    def test_a_prompt_that_reached_no_model_fails(self):
+        for model in ("pi", "copilot", "acp"):
+            self.assert_failure(self.play(model, "pass"), "agent", "never asked")
+
+    def test_a_slash_is_no_command_below_full_access(self):
+        for model in ("grok", "copilot"):
+            pid = self.start(" /compact", "-m", model, "--access", "read-only")
+            self.assertEqual(self.call_of(pid)["prompt"], "\u200b /compact")
+
+    def test_agent_args_are_passed_in_order(self):
+        result = self.finish("hi", "--agent-arg", "--budget", "--agent-arg=1 2")
+        self.assertEqual(self.call_of(result["pid"])["argv"][:2], ["--budget", "1 2"])
+
+    def test_agent_args_need_full_access(self):
+        refusal = self.refusal("run", "x", "--agent-arg=-y", "--access", "edit", code=2)
+        self.assertIn("full access", refusal)
+
+    def test_agent_args_are_not_offered_over_mcp(self):
+        given = {"prompt": "x", "workFolder": str(self.work), "agent_arg": ["-y"]}
+        self.assertIn("agent_arg", self.server().refusal("run", **given))
+
+    def test_agent_args_do_not_reach_a_fallback(self):
+        prompt = script("name == 'claude' and fail('API Error: 429')", "say('OK')")
+        result = self.finish(prompt, "--agent-arg=--mine", "--fallback", "pi")
+        self.assertEqual(result["agent"], "pi")
+        self.assertNotIn("--mine", self.argv_of(result))
+
+    def live(self, **listings):
+        return self.json("models", "--live", env={"LISTINGS": json.dumps(listings)})
+
+    def test_live_models_are_what_the_clis_list(self):
+        models = self.live(
+            pi=["provider  model  context\nlocal  one  128K\n", 0],
+            grok=["Available models:\n  * grok-9 (default)\n  - grok-8\n", 0],
+            agy=["gemini-9-high\tGemini 9 (High)\n", 0],
+            opencode=["a/b\n", 0],
+        )
+        self.assertEqual(
+            [models[name] for name in ("pi", "grok", "agy", "opencode")],
+            [["pi-local/one"], ["grok-9", "grok-8"], ["agy-gemini-9-high"], ["oc-a/b"]],
+        )
+
+    def test_a_cli_that_lists_nothing_keeps_our_list_with_a_reason(self):
+        models = self.live(grok=["You are not authenticated\n", 0])
+        self.assertIn("grok-4.6", models["grok"])
+        self.assertIn("login", models["live"]["grok"])
+
+    def test_a_clis_complaint_is_no_model(self):
+        models = self.live(
+            agy=["please sign in first\n", 1], opencode=["/home/a/opencode.json is bad\n", 1]
+        )
+        self.assertEqual([models["agy"], models["opencode"]], [["agy"], ["opencode"]])
+
+    def offered(self, env):
+        run = self.server(env).result("tools/list")["tools"][0]
+        return run["inputSchema"]["properties"]["model"]["description"]
+
+    def test_the_tool_list_names_installed_agents(self):
+        self.assertRegex(self.offered({}), "pi-<.*grok-4.6.*copilot-<.*agy-<.*acp-<.*sol")
+
+    def test_the_tool_list_names_no_absent_agent(self):
+        offered = self.offered({"CODEX_CLI_NAME": "no-such", "GROK_CLI_NAME": "no-such"})
+        self.assertNotRegex(offered, "gpt-|codex|luna|grok")
+
+
+class OwnNames(MoreCase):
+    """A config from before these names were built in."""
+
+    def outcome(self, model):
+        result = self.finish(script("say('mine')"), "-m", model)
+        return result["agent"], result["agentOutput"]["message"], self.argv_of(result)
+
+    def assert_as_released(self, config, *models):
+        self.configure(config)
+        with self.released():
+            before = [self.outcome(model) for model in models]
+        self.assertEqual([self.outcome(model) for model in models], before)
+        self.assertNotIn("errors", self.json("doctor"))
+
+    def own(self, *names):
+        agent = {"command": [sys.executable, str(self.home / "agent.py"), "text"]}
+        return dict.fromkeys(names, agent)
+
+    def test_an_agent_keeps_its_name(self):
+        self.assert_as_released({"agents": self.own("pi", "sol")}, "pi", "pi-a/b", "sol")
+
+    def test_an_alias_keeps_its_name(self):
+        names = ("grok", "sol", "pi-fast")
+        self.assert_as_released({"model_aliases": {n: {"model": "opus"} for n in names}}, *names)
+
+    def test_an_alias_keeps_its_own_agent(self):
+        aliases = {"a": {"model": "pi"}, "b": {"model": "sol"}}
+        config = {"agents": self.own("pi", "sol"), "model_aliases": aliases}
+        self.assert_as_released(config, "a", "b")
+
+    def test_an_old_run_of_an_own_agent_is_followed_up_there(self):
+        self.configure({"agents": self.own("pi")})
+        with self.released():
+            pid = self.finish("hi", "-m", "pi")["pid"]
+        self.assert_answer(result := self.finish("more", "--follow-up", pid), "OK")
+        self.assertEqual(self.argv_of(result), "")
+
+
+class Traps(MoreCase):
+    """Where Pi, Grok and Copilot would mislead."""
+
+    def pi_error(self, words):
+        message = {"role": "assistant", "stopReason": "error", "errorMessage": words}
+        return emit("message_end", message=message)
+
+    def test_pis_error_fails_despite_exit_0(self):
+        self.assert_failure(self.play("pi", self.pi_error("401 no")), "auth", "401 no")
+
+    def test_pis_end_before_a_retry_is_not_the_end(self):
+        retry = emit("auto_retry_start", errorMessage="500 oops")
+        lines = self.pi_error("500 oops"), emit("agent_end"), retry, "gate(); say('late')"
+        pid = self.start(script(*lines), "-m", "pi")
+        eventually(lambda: self.json("result", pid).get("retrying"))
+        self.open_gate()
+        self.assert_answer(self.wait(pid), "late")
+
+    def test_pi_forks_into_another_folder(self):
+        first = self.finish("hi", "-m", "pi")
+        second = self.finish("more", "--follow-up", first["pid"], "--cwd", self.home)
+        self.assertIn(f"--fork {first['session_id']}", self.argv_of(second))
+
+    def test_a_session_is_refused_in_another_folder(self):
+        for model in ("pi", "grok", "acp"):
+            session = self.finish("hi", "-m", model)["session_id"]
+            refusal = self.refusal("run", "x", "--session-id", session, "--cwd", self.home)
+            self.assertIn(str(self.work), refusal)
+
+    def test_a_follow_up_that_would_work_in_the_old_folder_is_a_handoff(self):
+        for model in ("grok", "acp"):
+            first = self.finish("hi", "-m", model)["pid"]
+            second = self.finish("more", "--follow-up", first, "--cwd", self.home)
+            self.assertEqual(second["handoff_from"], first)
+
+    def test_groks_own_session_is_refused_in_another_folder(self):
+        (self.home / ".grok" / "sessions" / "%2Felsewhere" / UUID).mkdir(parents=True)
+        self.assertIn("/elsewhere", self.refusal("run", "x", "-m", "grok", "--session-id", UUID))
+
+    def test_grok_takes_the_prompt_verbatim(self):
+        self.assertIn("--verbatim", self.argv_of(self.finish("hi", "-m", "grok")))
+
+    def test_the_words_of_groks_subagent_are_not_the_answer(self):
+        self.assert_answer(self.play("grok", "say('a subagent'); say('mine')"), "mine")
+
+    def test_a_failed_command_is_failed_whatever_its_flag(self):
+        inner = json.dumps({"output_for_prompt": "exit: 3\nno", "exit_code": 3})
+        start = {"toolCallId": "t", "toolName": "bash", "arguments": {"command": "make"}}
+        done = {"toolCallId": "t", "success": True, "shellExecution": {"exitCode": 3}}
+        copilot = (
+            emit("tool.execution_start", data=start),
+            emit("tool.execution_complete", data=done),
+        )
+        for model, lines in ("grok", [f"tool('make', {inner!r})"]), ("copilot", copilot):
+            self.assertEqual(self.calls(self.play(model, *lines, "say('x')")), [("make", "failed")])
+
+    def test_a_call_that_grok_would_ask_about_fails_the_run(self):
+        cancelled = emit("result", is_error=True, errors=["cancelled"])
+        self.assert_failure(self.play("grok", cancelled, "sys.exit()"), "agent", "cancelled")
+
+    @posix
+    def test_kill_ends_the_command_that_outlives_grok(self):
+        pid = self.start(script("child(start_new_session=True); gate()"), "-m", "grok")
+        children = self.children(1)
+        self.json("kill", pid)
+        self.assert_gone(children)
+
+    def test_copilot_is_told_the_new_folder(self):
+        first = self.finish("hi", "-m", "copilot")
+        second = self.finish("more", "--follow-up", first["pid"], "--cwd", self.home)
+        self.assertIn(f"-C {self.home} --resume={first['session_id']}", self.argv_of(second))
+
+    def test_a_killed_copilot_can_be_resumed(self):
+        lines = (
+            "signal.signal(signal.SIGTERM, lambda *_: sys.exit())",
+            "say('x'); note('up'); gate()",
+        )
+        pid = self.start(script(*lines), "-m", "copilot")
+        self.notes("up")
+        self.json("kill", pid)
+        self.assert_failure(killed := self.wait(pid), "killed")
+        session = self.argv_of(killed).partition("--session-id=")[2]
+        self.assertIn(f"--resume={session}", self.argv_of(self.finish("x", "--follow-up", pid)))
+
+    def test_a_copilot_that_never_began_has_no_session_to_resume(self):
+        first = self.play("copilot", "sys.exit('No authentication information found')")
+        self.assertNotIn("--resume", self.argv_of(self.finish("x", "--follow-up", first["pid"])))
+
+    def test_the_words_of_copilots_subagent_are_not_the_answer(self):
+        theirs = emit("assistant.message", agentId="a", data={"content": "a subagent"})
+        self.assert_answer(self.play("copilot", "say('mine')", theirs), "mine")
+
+    def test_copilots_answer_after_background_work_is_added(self):
+        self.assert_answer(self.play("copilot", "say('one'); say('two')"), "one\n\ntwo")
+
+    def test_a_count_for_the_whole_session_gives_this_runs_tokens(self):
+        for model in ("copilot", "agy"):
+            first = self.finish("hi", "-m", model)["pid"]
+            second = self.finish(script("say('x'); end(50); sys.exit()"), "--follow-up", first)
+            self.assertEqual(second["usage"], {"input_tokens": 40, "output_tokens": 20})
+
+    def test_being_logged_out_is_an_auth_failure(self):
+        for model, line in {
+            "pi": "sys.exit('No models available') # silent start",
+            "grok": "fail('Not signed in')",
+            "copilot": "sys.exit('No authentication information found')",
+        }.items():
+            with self.subTest(model):
+                self.assert_failure(self.play(model, line), "auth")
+
+
+class Antigravity(MoreCase):
+    """The stand-in follows Antigravity's documents. No test runs the real program."""
+
+    NO_GEMINI = {"GEMINI_CLI_NAME": "no-such"}
+
+    def tool_step(self, state, **info):
+        info["parameters"] = {"CommandLine": "make"}
+        return f"step('tool', {state!r}, tool_name='run_command', tool_info={info!r})"
+
+    def test_a_tool_call_ends_as_its_step_does(self):
+        for state, status in ("DONE", "success"), ("ERROR", "failed"):
+            lines = self.tool_step("ACTIVE"), self.tool_step(state, output="out"), "say('x')"
+            self.assertEqual(self.calls(self.play("agy", *lines)), [("make", status)])
+
+    def test_fragments_make_one_message(self):
+        theirs = "step('agent_response', 'DONE', text_delta='sub', conversation_id='other')"
+        result = self.play("agy", "say('the first')", theirs, "say('the second')")
+        self.assertEqual([e["text"] for e in self.events(result)], ["the first", "the second"])
+
+    def test_a_follow_up_continues_the_conversation(self):
+        first = self.finish("hi", "-m", "agy")
+        self.assert_answer(second := self.finish("more", "--follow-up", first["pid"]), "OK")
+        self.assertEqual(second["session_id"], first["session_id"])
+
+    def test_an_unknown_conversation_fails(self):
+        result = self.finish("hi", "-m", "agy", "--session-id", "0" * 8 + UUID[8:])
+        self.assert_failure(result, "session")
+
+    def ended(self, code=0, **result):
+        return self.play("agy", f"event('result', result={result!r}); sys.exit({code})")
+
+    def test_a_denied_action_with_no_answer_fails(self):
+        result = self.ended(status="SUCCESS", response="", denied_actions=[{"action": "write"}])
+        self.assert_failure(result, "agent", "write")
+
+    def test_a_denied_action_beside_an_answer_is_listed(self):
+        result = self.ended(status="SUCCESS", response="x", denied_actions=[{"action": "write"}])
+        self.assertEqual((result["status"], result["denied_tools"]), ("completed", ["write"]))
+
+    def test_its_own_time_limit_is_out_of_the_way(self):
+        self.assertRegex(self.argv_of(self.finish("hi", "-m", "agy")), r"--print-timeout=\d{3}h")
+
+    def test_part_of_an_answer_at_its_time_limit_fails(self):
+        for code in (0, 3):
+            result = self.ended(code, status="SUCCESS", response="half", finished_reason="timeout")
+            self.assertEqual(result["status"], "failed")
+            self.assertIn("time limit", result["error"]["message"])
+
+    def test_an_error_has_its_kind(self):
+        self.assert_failure(self.ended(status="ERROR", error="429 RESOURCE_EXHAUSTED"), "quota")
+
+    def test_a_cancelled_turn_fails(self):
+        self.assertEqual(self.ended(status="CANCELED", response="half")["status"], "failed")
+
+    def test_it_takes_geminis_models_where_that_is_absent(self):
+        result = self.finish("hi", "-m", "gemini-3.8-flash-high", env=self.NO_GEMINI)
+        self.assertEqual(result["agent"], "agy")
+        self.assertIn("--model gemini-3.8-flash-high", self.argv_of(result))
+
+    def test_the_bare_name_gemini_is_its_default_model(self):
+        result = self.finish("hi", "-m", "gemini", env=self.NO_GEMINI)
+        self.assertNotIn("--model", self.argv_of(result))
+
+
+class AcpAgents(MoreCase):
+    OPTIONS = [
+        {"id": "m", "category": "model", "options": [{"name": "x", "value": "x(openai)"}]},
+        {"id": "e", "category": "thought_level"},
+    ]
+
+    def requests(self, result):
+        """What the agent was asked between `initialize` and the prompt."""
+        return self.call_of(result["pid"])["argv"][1:]
+
+    def test_a_follow_up_resumes(self):
+        first = self.finish("hi", "-m", "acp")
+        params = {"cwd": str(self.work), "mcpServers": [], "sessionId": first["session_id"]}
+        second = self.finish("more", "--follow-up", first["pid"])
+        self.assertEqual(self.requests(second), [["session/resume", params]])
+
+    def test_the_turns_that_a_load_replays_are_not_reported(self):
+        self.configure_acp(loads=True)
+        result = self.finish("more", "-m", "acp", "--session-id", UUID)
+        self.assertEqual(self.requests(result)[0][0], "session/load")
+        self.assertEqual([event["text"] for event in self.events(result)], ["OK"])
+
+    def test_options_are_set_by_their_category(self):
+        self.configure_acp(options=self.OPTIONS)
+        result = self.finish("hi", "-m", "acp-x", "--reasoning-effort", "low")
+        chosen = [(params["configId"], params["value"]) for _, params in self.requests(result)[1:]]
+        self.assertEqual(chosen, [("m", "x(openai)"), ("e", "low")])
+
+    def test_a_model_is_set_without_an_option(self):
+        method, params = self.requests(self.finish("hi", "-m", "acp-X/y"))[1]
+        self.assertEqual((method, params["modelId"]), ("session/set_model", "X/y"))
+
+    def test_a_refused_model_fails(self):
+        self.configure_acp(**{"session/set_model": "refuse(-32602, 'No such model')"})
+        self.assert_failure(self.finish("hi", "-m", "acp-x"), "agent", "No such model")
+
+    def test_an_effort_that_cannot_be_set_fails(self):
+        result = self.finish("hi", "-m", "acp", "--reasoning-effort", "low")
+        self.assert_failure(result, "agent", "no effort")
+
+    def test_permission_is_given_once(self):
+        options = [{"kind": k, "optionId": k[-4:]} for k in ("allow_always", "allow_once")]
+        reply = f"ask('session/request_permission', options={options})['result']['outcome']"
+        self.assert_answer(self.play("acp", f"say({reply}['optionId'])"), "once")
+
+    def test_an_unknown_request_is_answered(self):
+        self.assert_answer(self.play("acp", "say(str(ask('x/y')['error']['code']))"), "-32601")
+
+    def test_an_error_fails_despite_exit_0(self):
+        for code, kind in (-32603, "agent"), (-32000, "auth"), (429, "quota"):
+            self.assert_failure(self.play("acp", f"refuse({code}, 'No luck')"), kind, "No luck")
+
+    def test_being_logged_out_is_not_a_lost_session(self):
+        self.configure_acp(**{"session/resume": "refuse(-32000, 'Sign in')"})
+        self.assert_failure(self.finish("hi", "-m", "acp", "--session-id", UUID), "auth")
+
+    def test_an_error_that_names_no_request_fails(self):
+        self.alter("LINGER_SECONDS = 30", "LINGER_SECONDS = 1")
+        error = "rpc(id=None, error={'code': -32700, 'message': 'Too long'}); gate()"
+        self.assert_failure(self.play("acp", error), "agent", "Too long")
+
+    def test_an_error_as_the_last_message_fails_after_a_long_one(self):
+        call = "update('tool_call', toolCallId='t', status='completed')"
+        result = self.play("acp", "say('x' * 2000)", call, "say('Error: 429 Slow down')")
+        self.assert_failure(result, "quota")
+
+    def test_a_turn_that_is_cut_short_fails(self):
+        self.assert_failure(self.play("acp", "say('x'); stop('max_tokens')"), "agent", "max_tokens")
+
+    def test_an_answer_that_quotes_an_error_completes(self):
+        text = "Error: 404 is what the server gives when the path is wrong."
+        counted = "update('agent_message_chunk', _meta={'usage': {'inputTokens': 9}})"
+        self.assert_answer(self.play("acp", f"say({text!r})", counted), text)
+
+    def test_an_agent_that_dies_at_once_gives_its_words(self):
+        self.configure_acp(initialize="sys.exit('No such flag')")
+        self.assert_failure(self.finish("x" * 200_000, "-m", "acp"), "agent", "No such flag")
+
+    def test_an_agent_that_dies_is_not_awaited_for_its_child(self):
+        result = self.play("acp", "say('half'); child(stderr=subprocess.DEVNULL); os._exit(3)")
+        self.assert_failure(result, "agent", "code 3")
+
+    def test_an_agent_that_stays_after_its_answer_is_ended(self):
+        self.alter("LINGER_SECONDS = 30", "LINGER_SECONDS = 1")
+        done = "rpc(id=asked['id'], result={'stopReason': 'end_turn'})"
+        self.assert_answer(result := self.play("acp", "say('x')", done, "time.sleep(600)"), "x")
+        self.assert_gone([self.call_of(result["pid"])["pid"]])
+
+    def test_an_agent_that_never_answers_meets_the_idle_limit(self):
+        self.configure_acp(initialize="gate()")
+        self.assertEqual(self.finish("hi", "-m", "acp", "--idle-seconds", 1)["status"], "failed")
+
+    def test_lines_that_are_not_json_are_skipped(self):
+        self.configure_acp(initialize="print('Welcome', flush=True)")
+        self.assert_answer(self.play("acp", r"raw(b'\xff\n[1]\n'); say('x')"), "x")
+
+    def test_an_answer_that_is_too_long_to_read_fails(self):
+        self.alter("LONGEST_LOG_LINE = 32 * MB", "LONGEST_LOG_LINE = MB")
+        result = self.play("acp", "say('before'); say('x' * 2**21)")
+        self.assert_failure(result, "agent", "could not be read")
+
+    def test_kill_leaves_no_process(self):
+        pid = self.start(script("child(); gate()"), "-m", "acp")
+        processes = [*self.children(1), self.call_of(pid)["pid"]]
+        self.json("kill", pid)
+        self.assert_gone(processes)
+        self.assert_failure(self.wait(pid), "killed")
 
 
 # === 6. Worktrees ================================================================================
@@ -3382,6 +4055,131 @@ class Protocol(Case):
         self.assertTrue(answer.startswith(event["text"]) and os.path.exists(event["full_text"]))
 
 
+class Tasks(Case):
+    DECLARED = {**MODERN, f"{META}clientCapabilities": {"extensions": {f"{META}tasks": {}}}}
+
+    def setUp(self):
+        super().setUp()
+        self.alter("TASK_SECONDS = 5", "TASK_SECONDS = 0.2")
+        self.alter("SHORT_WAIT_SECONDS = 50", "SHORT_WAIT_SECONDS = 0.4")
+        self.client = self.server(revision=None)
+
+    def call(self, tool, meta=DECLARED, **arguments):
+        return self.client.result("tools/call", name=tool, arguments=arguments, _meta=meta)
+
+    def slow(self, gate="go"):
+        return self.start(script(f"gate({gate!r}); say('late')"))
+
+    def task(self):
+        """A run that goes on, and the task that waits for it."""
+        pid = self.slow()
+        return pid, self.call("wait", pids=[pid])["taskId"]
+
+    def ask(self, method, task):
+        return self.client.ask(f"tasks/{method}", {"taskId": task, "_meta": self.DECLARED})
+
+    def status(self, task):
+        return self.ask("get", task)["result"]["status"]
+
+    def reply(self, task):
+        eventually(lambda: self.status(task) == "completed")
+        return self.ask("get", task)["result"]["result"]
+
+    def value(self, reply):
+        self.assertEqual(reply["resultType"], "complete")
+        return json.loads(reply["content"][0]["text"])
+
+    def test_the_extension_is_announced(self):
+        found = self.client.result("server/discover", _meta=MODERN)
+        self.assertEqual(found["capabilities"]["extensions"], {f"{META}tasks": {}})
+
+    def test_a_slow_run_becomes_a_task_that_ends_with_its_result(self):
+        prompt = script("gate(); say('late')")
+        task = self.call("run", prompt=prompt, workFolder=str(self.work), wait=True)
+        self.assertEqual((task["resultType"], self.status(task["taskId"])), ("task", "working"))
+        self.open_gate()
+        self.assert_answer(self.value(self.reply(task["taskId"])), "late")
+
+    def test_a_wait_that_is_over_is_no_task(self):
+        self.assert_answer(self.value(self.call("wait", pids=[self.finish()["pid"]]))[0], "OK")
+
+    def test_a_request_that_does_not_declare_them_gets_none(self):
+        pid, _ = self.task()
+        self.assertTrue(self.value(self.call("wait", MODERN, pids=[pid]))[0]["timed_out"])
+
+    def test_an_older_revision_gets_none(self):
+        meta = {**self.DECLARED, f"{META}protocolVersion": "2025-11-25"}
+        self.assertEqual(list(self.call("wait", meta, pids=[self.slow()])), ["content"])
+
+    def test_a_wait_with_a_timeout_is_no_task(self):
+        reply = self.call("wait", pids=[self.slow()], timeout=0.5)
+        self.assertTrue(self.value(reply)[0]["timed_out"])
+
+    def test_a_task_waits_for_every_run(self):
+        pids = [self.slow("a"), self.start(script("gate()"), "--cwd", self.home)]
+        task = self.call("wait", pids=pids)["taskId"]
+        self.open_gate("a")
+        self.wait(pids[0])
+        self.assertEqual(self.status(task), "working")
+
+    def test_a_task_for_any_run_ends_with_the_first(self):
+        pids = [self.slow("a"), self.start(script("gate()"), "--cwd", self.home)]
+        task = self.call("wait", pids=pids, any=True)["taskId"]
+        self.open_gate("a")
+        statuses = [result["status"] for result in self.value(self.reply(task))]
+        self.assertEqual(statuses, ["completed", "running"])
+
+    def test_a_task_survives_the_server(self):
+        _, task = self.task()
+        kill_hard(self.client.process.pid)
+        self.client = self.server(revision=None)
+        self.open_gate()
+        self.assert_answer(self.value(self.reply(task))[0], "late")
+
+    def test_a_killed_run_ends_its_task(self):
+        pid, task = self.task()
+        self.json("kill", pid)
+        self.assert_failure(self.value(self.reply(task))[0], "killed")
+
+    def test_cancelling_stops_no_run(self):
+        pid, task = self.task()
+        self.assertEqual(self.ask("cancel", task)["result"]["resultType"], "complete")
+        self.open_gate()
+        self.assert_answer(self.wait(pid), "late")
+        self.assertEqual(self.status(task), "cancelled")
+
+    def test_an_unknown_id_is_an_error(self):
+        self.task()
+        for task in ("0" * 32, "../lock", "", 7, None):
+            for method in ("get", "update", "cancel"):
+                self.assertEqual(self.ask(method, task)["error"]["code"], -32602)
+
+    def test_asking_needs_the_declaration(self):
+        error = self.client.error("tasks/get", taskId=self.task()[1], _meta=MODERN)
+        self.assertEqual(error["code"], -32021)
+
+    def finished_task(self):
+        _, task = self.task()
+        self.open_gate()
+        eventually(lambda: self.json("ps")[0]["status"] == "completed")
+        return task
+
+    def test_a_result_that_was_not_fetched_is_unread(self):
+        task = self.finished_task()
+        self.json("cleanup")
+        self.assert_answer(self.value(self.reply(task))[0], "late")
+
+    def test_a_result_that_was_fetched_is_read(self):
+        self.reply(self.finished_task())
+        self.json("cleanup")
+        self.assertEqual(self.json("ps"), [])
+
+    def test_a_task_goes_with_its_run(self):
+        task = self.finished_task()
+        self.json("cleanup", "--force")
+        self.assertEqual(self.ask("get", task)["error"]["code"], -32602)
+
+
 # === 9. Proxy ====================================================================================
 
 TOKEN, PASSWORD = "qcli_pat_secret", " pass phrase "
@@ -4210,8 +5008,13 @@ class Properties(unittest.TestCase):
     def test_no_agent_output_breaks_a_reader(self):
         logs = {
             name: [s["stdout"] for s in SAMPLES if s["agent"] == name and s["stdout"]]
-            for name in MODELS
+            for name in ai_cli.FORMATS
         }
+        tool = {"step_type": "tool", "state": "DONE", "tool_info": {"parameters": {}, "error": "x"}}
+        ended = {"response": "x", "denied_actions": [{"action": "x"}], "usage": {"input_tokens": 1}}
+        events = [("init", {"conversation_id": UUID}), ("step_update", tool), ("result", ended)]
+        events.insert(1, ("step_update", {"step_type": "agent_response", "text_delta": "x"}))
+        logs["agy"] = [[json.dumps({"event": kind, kind: body}) for kind, body in events]]
         titles = [f"Initialize {UUID}", "Execute [sh] ls", "ERROR: x", f"Finished {UUID}"]
         logs["forge"] = logs["text"] = [
             [f"● [10:02:11] {title}" for title in titles] + ["Summary: x"]
