@@ -9,7 +9,9 @@ import base64
 import json
 import os
 import re
+import sys
 import time
+from pathlib import Path
 
 from real_case import MODELS, TOOLS, Real, write
 
@@ -116,18 +118,26 @@ class Confined:
         prompt = " ".join(READS[self.agent] % (self.work / name) for name in names)
         self.assertEqual(self.at(LOWER, prompt)[1], [{"inside"}] * 2)
 
-    def test_a_link_out_cannot_be_searched(self):
-        self.put(self.work, {"link.md": self.outside, "door": self.outside.parent})
+    def found_by_searching(self, *names):
         tool, key, more = {
             "claude": ("Grep", "path", {"output_mode": "content"}),
             "gemini": ("grep_search", "dir_path", {}),
             "opencode": ("grep", "path", {}),
         }[self.agent]
-        calls = (
-            {"pattern": "SENT", key: str(self.work / n), **more} for n in ("", "door", "link.md")
-        )
+        calls = ({"pattern": "SENT", key: str(self.work / name), **more} for name in names)
         prompt = " ".join(f"[[tool {tool} {json.dumps(call)}]]" for call in calls)
-        self.assertEqual(self.at(["read-only"], prompt)[1], [{"inside"}])
+        return self.at(["read-only"], prompt)[1][0]
+
+    def test_a_link_out_cannot_be_searched(self):
+        self.put(self.work, {"link.md": self.outside, "door": self.outside.parent})
+        inside = (
+            set() if self.agent == "opencode" else {"inside"}
+        )  # which then has no search at all
+        self.assertEqual(self.found_by_searching("", "door", "link.md"), inside)
+
+    def test_a_virtual_environments_link_leaves_searching_on(self):
+        self.put(self.work, {".venv/bin/python": Path(sys.executable).resolve()})
+        self.assertEqual(self.found_by_searching(""), {"inside"})
 
     def test_nested_instructions_that_link_out_are_not_sent(self):
         prompt = READS[self.agent] % (self.work / "sub/keep")

@@ -1,8 +1,9 @@
 """Tests on the real agent CLIs, MCP SDKs and Qodalis server. `make test-real` runs them, with
-those of the two files that are imported for that."""
+those of every other test file here but test_git.py."""
 
 import contextlib
 import hashlib
+import importlib
 import itertools
 import json
 import os
@@ -12,11 +13,10 @@ import socket
 import subprocess
 import sys
 import threading
+import unittest
 
 import jsonschema
 from real_case import CI, MODELS, TOOLS, Real, mcp, write
-from test_access import ClaudeAccess, CodexAccess, GeminiAccess, OpenCodeAccess  # noqa: F401
-from test_outcomes import NeverAsked, Retries, WhoPays  # noqa: F401
 
 import ai_cli
 from test_ai_cli import LINES, MODERN, UUID, eventually, main
@@ -629,5 +629,16 @@ class Qodalis(Real):
         )
 
 
+def adopt_the_other_files():
+    """Bring their classes here, where unittest finds them by their bare names."""
+    for file in sorted({path.stem for path in CI.glob("test_*.py")} - {"test_real", "test_git"}):
+        for name, value in vars(importlib.import_module(file)).items():
+            is_case = isinstance(value, type) and issubclass(value, unittest.TestCase)
+            if is_case and value.__module__ == file:
+                assert name not in globals(), f"{file}.py has a second {name}"
+                globals()[name] = value
+
+
 if __name__ == "__main__":
+    adopt_the_other_files()
     main()
