@@ -42,6 +42,26 @@ read -r pause answer
 setsid sleep "$pause" & wait
 echo '{"type":"result","result":"'"$answer"'"}'
 """
+# Every step of a run leaves two lines in the run's trail. Its name is the last in the step's input.
+STEP = """echo "$2" >>"$HOME/$1"
+setsid sleep 0.03 & wait
+echo "$2 done" >>"$HOME/$1"
+case $2 in
+setup) echo >built ;;
+verify) echo >checked; [ "$(grep -c 'verify done' "$HOME/$1")" = 2 ] ;;
+esac
+"""
+STEPPING_AGENT = """#!/bin/sh
+name=$(grep -ao 'job-[0-9]*[a-d]' | tail -n 1)
+case $* in *opus*)
+    sh ~/step $name spent
+    echo '{"type":"result","is_error":true,"result":"API Error: 429 rate_limit_error"}'
+    exit 1
+esac
+echo $name >work
+sh ~/step $name agent
+echo '{"type":"result","session_id":"'$name'","result":"'$name'"}'
+"""
 
 
 def scaled(count):
@@ -293,6 +313,128 @@ class Faults(Stress):
         )
         last = client.tool("get_result", pid=result["pid"], offset=10**8 - 3)
         self.assert_answer(last, "xxx")
+
+
+class Steps(Stress):
+    """Chains of four runs. `a` takes every kind of step, `b` is after it, `c` follows `a` up and is
+    after `b`, and `d` is after both of those."""
+
+    CHECKED = ["agent", "verify"] * 2
+    PLANS = {"a": ["setup", "spent", *CHECKED], "b": CHECKED, "c": CHECKED, "d": ["agent"]}
+    AFTER = {"a": "", "b": "a", "c": "b", "d": "bc"}
+
+    def setUp(self):
+        super().setUp()
+        (self.home / "bin/claude").write_text(STEPPING_AGENT)
+        (self.home / "step").write_text(STEP)
+        self.repository({"a.txt": "a"})
+
+    def trail(self, name):
+        return path.read_text().splitlines() if (path := self.home / name).exists() else []
+
+    def whole_trail(self, letter):
+        return [line for step in self.PLANS[letter] for line in (step, f"{step} done")]
+
+    def start_chain(self, client, name, limits):
+        pids = {}
+        for letter, plan in self.PLANS.items():
+            given = {"prompt": name + letter, "after": [pids[x] for x in self.AFTER[letter]]}
+            given |= {"follow_up": pids["a"]} if letter == "c" else {"workFolder": str(self.work)}
+            if "verify" in plan:
+                given["verify"] = f"sh ~/step {name}{letter} verify"
+            if "setup" in plan:
+                given |= {"setup": f"sh ~/step {name}a setup", "worktree": True}
+                given |= {"model": "opus", "fallback": ["haiku"]}
+            pids[letter] = client.tool("run", max_seconds=limits.get(letter, 0), **given)["pid"]
+        return pids
+
+    def assert_true_chain(self, name, results, victim, kind):
+        for letter, result in results.items():
+            trail, whole = self.trail(name + letter), self.whole_trail(letter)
+            blocked = any(results[x]["status"] == "failed" for x in self.AFTER[letter])
+            kinds = [kind] * (letter == victim) + ["dependency"] * blocked
+            self.assert_true_result(result, name + letter, kinds)
+            completed = result["status"] == "completed"
+            self.assertEqual(trail, whole if completed else whole[: len(trail)], result)
+            self.assertFalse(blocked and (trail or completed), result)
+            steps = [step["status"] for step in result.get("steps", [])]
+            self.assertNotIn("running", steps, result)
+            if result.get("verify", {}).get("passed"):
+                self.assertEqual(trail, whole, result)
+
+    def strike(self, client, number, victim, kind, lines, pause):
+        """Once the victim's trail has so many lines, and after a pause. Return where it was hit."""
+        name = f"job-{number}"
+        limit = {victim: 0.001 + lines * 0.02 + pause} if kind == "timeout" else {}
+        pids = self.start_chain(client, name, limit)
+        if not limit:
+            eventually(lambda: len(self.trail(name + victim)) >= lines)
+            time.sleep(pause)
+        if kind == "killed":
+            client.tool("kill_process", pid=pids[victim])
+        elif kind == "lost" and pids[victim] in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pids[victim], signal.SIGKILL)
+        results, trails = {}, {}
+        for (
+            letter,
+            pid,
+        ) in pids.items():  # one by one, so that cleanup may take each when it is read
+            (results[letter],) = client.tool("wait", pids=[pid], timeout=120)
+            trails[letter] = self.trail(name + letter)
+        self.assert_true_chain(name, results, victim, kind)
+        self.assertEqual(trails, {letter: self.trail(name + letter) for letter in pids})
+        if results["a"]["worktree"]["exists"]:
+            changes = client.tool("worktree", action="diff", pid=pids["a"], stat=True)["changes"]
+            self.assertLessEqual({change["path"] for change in changes}, {"work"}, results)
+        client.tool("worktree", action="discard", pid=pids["a"])
+        if results[victim]["status"] == "completed":
+            return "too late"
+        last = ["waiting", *trails[victim]][-1]
+        return "between steps" if last.endswith(" done") else last
+
+    def test_chains_under_kills_time_limits_lost_supervisors_and_cleanup(self):
+        client, done, strikes = self.server({"AI_CLI_MAX_PARALLEL": "2"}), threading.Event(), []
+        for number in range(scaled(450)):
+            victim, kind = self.rng.choice("aaaabccd"), ("killed", "lost", "timeout")[number % 3]
+            lines = self.rng.randint(0, len(self.whole_trail(victim)))
+            strikes.append((client, number, victim, kind, lines, self.rng.random() ** 2 * 0.03))
+
+        def tidy():
+            while not done.wait(0.05):
+                client.tool("cleanup_processes")
+
+        with ThreadPoolExecutor(4) as pool:
+            tidier = pool.submit(tidy)
+            try:
+                places = collections.Counter(pool.map(lambda row: self.strike(*row), strikes))
+            finally:
+                done.set()
+        tidier.result()
+        print(dict(places))
+        self.assert_store_is_settled()
+
+    def supervisors_peak(self, name, command):
+        """In KB, for a run whose check runs the command in each of two attempts."""
+        gate = f"echo >>~/{name}; until [ -e ~/{name}-go ]; do sleep 0.05; done"
+        check = f"{command}; if [ -e {name} ]; then {gate}; else touch {name}; exit 1; fi # job-0a"
+        pid = self.start("job-0a", "--verify", check)
+        self.notes(name)
+        status = Path(f"/proc/{pid}/status")
+        peaks = re.findall(r"VmHWM:\s*(\d+)", status.read_text())
+        self.open_gate(f"{name}-go")
+        with contextlib.suppress(OSError):
+            while found := re.findall(r"VmHWM:\s*(\d+)", status.read_text()):
+                peaks = found
+                time.sleep(0.002)
+        self.assert_answer(self.wait(pid), "job-0a")
+        return int(peaks[0])
+
+    def test_a_check_that_prints_100_mb_costs_the_supervisor_no_memory(self):
+        floods = {"quiet": "true", "lines": "yes | head -c 100M", "zeros": "head -c 100M /dev/zero"}
+        peaks = {name: self.supervisors_peak(name, command) for name, command in floods.items()}
+        print(peaks, "KB")
+        self.assertLess(max(peaks.values()), peaks["quiet"] + 2048)
 
 
 class Applying(Stress):
