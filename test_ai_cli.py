@@ -6,8 +6,9 @@ It reads recorded output of the real CLIs from .ci/transcripts.json, and their f
 from .ci/errors.tsv. Several tests run at once; AI_CLI_TEST_JOBS says how many. AI_CLI_OLD_PYTHON
 may name a Python before 3.10, for one more test.
 
-Sections: 1 Stand-in agents, 2 Harness, 3 Runs, 4 Lifetime, 5 Delegation, 6 Worktrees, 7 Config,
-8 MCP, 9 Proxy, 10 Terminal and installation, 11 Properties of the parsers.
+Sections: 1 Stand-in agents, 2 Harness, 3 Runs, 4 Lifetime, 5 Delegation, 6 More agents,
+7 Worktrees, 8 Steps, 9 Config, 10 MCP, 11 Proxy, 12 Terminal and installation,
+13 Properties of the parsers.
 """
 
 import base64
@@ -2438,7 +2439,7 @@ class AcpAgents(MoreCase):
         self.assert_failure(self.wait(pid), "killed")
 
 
-# === 6. Worktrees ================================================================================
+# === 7. Worktrees ================================================================================
 
 LINES = "".join(f"{n}\n" for n in range(10))
 DIRTY = LINES + "dirty\n"
@@ -3686,7 +3687,811 @@ class WorktreeProperties(GitCase):
                     raise AssertionError("\n".join([str(error), *self.story])) from error
 
 
-# === 7. Config ===================================================================================
+# === 8. Steps ====================================================================================
+# A retry's prompt has no script, so here an agent without one takes the next line of a play.
+
+PLAYER = """
+turns = os.path.join(home, "turns")
+turn = {**call, "agent": name, "resumed": old, "session": session, "run": os.environ["AI_CLI_RUN"]}
+write(draft := os.path.join(home, f"turn-{os.getpid()}"), json.dumps(turn))
+os.rename(draft, os.path.join(turns, str(time.time_ns())))
+if not script and (lines := sorted(os.listdir(play := os.path.join(home, "play")))):
+    with open(os.path.join(play, lines[0])) as file:
+        script = [file.read()]
+    os.remove(file.name)
+"""
+QUOTA = "fail('API Error: 429 rate limit exceeded')"
+RETRYING = "emit('system', subtype='api_retry', error_status=429, error='rate_limit')"
+HANG = "note('children', os.getpid()); child(); child(start_new_session=True); gate('never')"
+COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+
+
+def step_kinds(result):
+    return [step["kind"] for step in result["steps"]]
+
+
+class StepsCase(GitCase):
+    def setUp(self):
+        super().setUp()
+        for name in ("turns", "play", "commands"):
+            (self.home / name).mkdir()
+        (self.home / "agent.py").write_text(STAND_IN.replace("\nknown = ", f"{PLAYER}known = "))
+        self.repository({"a.txt": LINES, "sub/keep": "k"})
+
+    def play(self, *lines):
+        """What the next agents do, one line each. After that they say OK."""
+        for number, line in enumerate(lines):
+            (self.home / "play" / f"{number:02}").write_text(line)
+
+    def command(self, code):
+        """A shell command that runs Python, with the stand-in's note, gate, write and child."""
+        tools = STAND_IN[STAND_IN.index("def note") : STAND_IN.index("def nest")]
+        path = self.home / "commands" / f"{len(os.listdir(self.home / 'commands'))}.py"
+        path.write_text(
+            f"import os, subprocess, sys, time\nhome = os.environ['HOME']\n{tools}{code}"
+        )
+        return f'"{sys.executable}" -IS "{path}"'
+
+    def needs(self, name):
+        """A check that passes once a file exists."""
+        return self.command(
+            f"print('no ' + {name!r}); sys.exit(3 * (not os.path.exists({name!r})))"
+        )
+
+    def schema(self, schema=COUNT):
+        (self.home / "schema.json").write_text(json.dumps(schema))
+        return "--output-schema", self.home / "schema.json"
+
+    def turns(self, pid=None):
+        """How each agent was started, in order: all of them, or those of one run."""
+        found = [json.loads(path.read_text()) for path in sorted(self.home.glob("turns/*"))]
+        marker = pid and json.loads((self.folder(pid) / "run.json").read_bytes())["marker"]
+        return [turn for turn in found if marker in (None, turn["run"])]
+
+    def busy(self, then="pass", *words):
+        """Start a run whose agent has its session, and waits at the gate."""
+        pid = self.start(script(f"gate(); {then}"), *words)
+        eventually(lambda: self.json("result", pid).get("session_id"))
+        return pid
+
+
+class Verify(StepsCase):
+    def test_a_failure_goes_back_to_the_same_session_on_every_agent(self):
+        for agent, model in MODELS.items():
+            with self.subTest(agent):
+                self.play("say('All tests pass')", f"write({agent!r}, ''); say('Fixed')")
+                result = self.finish("task", "-m", model, "--verify", self.needs(agent))
+                self.assert_answer(result, "Fixed")
+                first, second = self.turns(result["pid"])
+                self.assertEqual({second["resumed"], result["session_id"]}, {first["session"]})
+                self.assertRegex(second["prompt"], f"(?s)exit code 3.*no {agent}")
+                self.assertEqual(
+                    (result["verify"]["passed"], result["verify"]["exit_code"]), (True, 0)
+                )
+
+    def test_the_run_fails_when_its_attempts_are_used_up(self):
+        for words, attempts in (((), 3), (("--attempts", 1), 1)):
+            result = self.finish("task", "--verify", self.needs("x"), *words)
+            self.assert_failure(result, "verify", "no x")
+            self.assertEqual(step_kinds(result), ["agent", "verify"] * attempts)
+            self.assertEqual(
+                (result["verify"]["passed"], result["verify"]["exit_code"]), (False, 3)
+            )
+
+    def test_a_check_that_cannot_run_is_not_retried(self):
+        for code in (126, 127):
+            self.assert_failure(result := self.finish("task", "--verify", f"exit {code}"), "verify")
+            self.assertEqual(
+                (len(self.turns(result["pid"])), result["verify"]["exit_code"]), (1, code)
+            )
+
+    def test_a_failed_agent_is_not_checked(self):
+        result = self.finish(script("fail('broken')"), "--verify", self.command("note('checked')"))
+        self.assert_failure(result, "agent", "broken")
+        self.assertFalse("verify" in result or (self.home / "checked").exists())
+
+    def test_the_agent_gets_the_last_4000_bytes_of_both_streams(self):
+        check = self.command(
+            "print('~' * 3_000_000, end='', flush=True); os.write(2, b'END'); sys.exit(1)"
+        )
+        result = self.finish("task", "--verify", check, "--attempts", 2)
+        self.assertIn("\n" + "~" * 3997 + "END\n", self.turns()[1]["prompt"])
+        self.assertEqual(result["verify"]["output"], "~" * 3997 + "END")
+
+    def test_commands_run_in_their_folders_with_no_input(self):
+        where = self.command(
+            "note('seen', [os.getcwd(), os.environ['AI_CLI_SOURCE'], sys.stdin.read()])"
+        )
+        pid = self.finish(
+            "task", "--worktree", "--cwd", "sub", "--setup", where, "--verify", where
+        )["pid"]
+        folders = self.checkout(pid), self.checkout(pid) / "sub"
+        self.assertEqual(self.notes("seen"), [str([str(f), str(self.work), ""]) for f in folders])
+
+    def test_an_agent_without_sessions_is_told_its_whole_task_again(self):
+        command = [sys.executable, "-IS", str(self.home / "agent.py"), "mine"]
+        self.configure({"agents": {"mine": {"command": command, "format": "text"}}})
+        task = f"{'a' * 9000} the middle {'z' * 9000}"
+        self.finish(task, "-m", "mine", "--verify", self.needs("x"), "--attempts", 2)
+        self.assertEqual([word in self.turns()[1]["prompt"] for word in ("no x", task)], [True] * 2)
+
+    def test_a_pass_is_not_reported_for_files_that_changed_after_it(self):
+        self.play("write('x', ''); say('not JSON')", "os.remove('x'); fail('broken')")
+        result = self.finish("task", "--verify", self.needs("x"), *self.schema())
+        self.assert_failure(result, "agent")
+        self.assertFalse(result.get("verify", {}).get("passed"))
+
+    def test_a_check_carries_over_with_its_attempts_until_it_is_ended(self):
+        first = self.finish("task", "--verify", self.needs("x"), "--attempts", 2)
+        second = self.finish("more", "--follow-up", first["pid"])
+        self.assertEqual(step_kinds(second), ["agent", "verify"] * 2)
+        third = self.finish("more", "--follow-up", second["pid"], "--verify", "true")
+        self.assert_answer(third, "OK")
+        self.assertNotIn("steps", self.finish("more", "--follow-up", third["pid"]))
+
+    def test_a_check_is_not_carried_below_full_access(self):
+        pid = self.finish("task", "--verify", self.command("note('checked')"))["pid"]
+        for words in (("--follow-up", pid, "--access", "edit"), ("--review", pid)):
+            self.assert_answer(self.finish("more", *words), "OK")
+        self.assertEqual(len(self.notes("checked")), 1)
+
+
+class Setup(StepsCase):
+    def test_a_failure_ends_the_run_before_its_agent(self):
+        result = self.finish("task", "--worktree", "--setup", self.needs("x"))
+        self.assert_failure(result, "setup", "no x")
+        self.assertEqual(self.turns(), [])
+
+    def test_each_checkout_is_prepared_once(self):
+        setup = self.command("note('prepared'); write('env', 'ready')")
+        uses = "assert open('env').read() == 'ready'"
+        pid = self.follow(self.change(uses, words=("--worktree", "--setup", setup)), uses)
+        self.assertEqual(len(self.notes("prepared")), 1)
+        self.json("discard", pid)
+        self.follow(pid, uses)
+
+    def test_a_follow_up_does_the_setup_that_an_interrupted_run_never_reached(self):
+        self.env["AI_CLI_MAX_PARALLEL"] = "1"
+        self.busy()
+        pid = self.start("task", "--worktree", "--setup", self.command("write('env', '')"))
+        steered = self.start(
+            script("say(str(os.path.exists('env')))"), "--follow-up", pid, "--interrupt"
+        )
+        self.wait(pid)
+        self.open_gate()
+        self.assert_answer(self.wait(steered), "True")
+
+    def test_the_config_prepares_only_that_repositorys_full_access_worktrees(self):
+        mine, other = (self.command(f"note('prepared', {name!r})") for name in ("mine", "other"))
+        self.configure({"projects": {"~/other": {"setup": other}, "~/work": {"setup": mine}}})
+        for words in ((), ("--access", "edit", "--worktree"), ("--worktree", "--setup", "exit 0")):
+            self.assert_answer(self.finish("task", *words), "OK")
+        self.assertFalse((self.home / "prepared").exists())
+        self.finish("task", "--worktree", "--cwd", "sub")
+        self.assertEqual(self.notes("prepared"), ["mine"])
+
+    def test_what_commands_write_is_not_the_runs_work(self):
+        setup = self.command(f"write('env/lib', 'x'); {edit('a.txt', '1', 'one')}")
+        verify = self.command("write('report', 'x'); os.remove('sub/keep')")
+        work = edit("a.txt", "9", "nine"), "write('new', 'n')", commit()
+        pid = self.change(*work, words=("--worktree", "--setup", setup, "--verify", verify))
+        self.assertEqual(paths(self.json("result", pid)), ["a.txt", "new"])
+        self.json("apply", pid, "--branch", "fix")
+        self.assertEqual(self.git("diff", "--name-only", "main", "fix").split(), ["a.txt", "new"])
+        self.json("apply", pid)
+        self.assertEqual(self.read("a.txt"), LINES.replace("9", "nine"))
+
+    def test_the_agents_edit_to_a_by_product_is_its_work(self):
+        words = "--worktree", "--setup", self.command("write('made', 'stub')")
+        self.json("apply", self.change("write('made', 'real')", words=words))
+        self.assertEqual(self.read("made"), "real")
+
+    def test_an_agent_that_repeats_an_old_checkouts_by_product_keeps_it(self):
+        fix = edit("a.txt", "1", "one")
+        pid = self.change("pass", words=("--worktree", "--verify", self.command(fix)))
+        self.json("discard", pid)
+        pid = self.change(fix, words=("--follow-up", pid, "--verify", "true"))
+        self.assertEqual(self.pending(pid), ["a.txt"])
+
+
+class Answers(StepsCase):
+    def test_a_schema_is_met_after_one_bad_answer_on_every_agent(self):
+        for agent, model in MODELS.items():
+            with self.subTest(agent):
+                self.play("""say('{"n": "one"}')""", r"""say('Here:\n```json\n{"n": 1}\n```')""")
+                result = self.finish("task", "-m", model, *self.schema())
+                self.assertEqual((result["status"], result["output"]), ("completed", {"n": 1}))
+                first, second = self.turns(result["pid"])
+                self.assertIn('"required":["n"]', first["prompt"])
+                self.assertIn('$.n is "one"', second["prompt"])
+                self.assertEqual(second["resumed"], first["session"])
+
+    def test_checks_share_the_attempts(self):
+        self.play("pass", "write('x', '')")
+        result = self.finish("task", "--verify", self.needs("x"), *self.schema())
+        self.assert_failure(result, "schema", "not one JSON value")
+        self.assertEqual((len(self.turns()), "output" in result), (3, False))
+
+    def test_empty_values_come_back_over_mcp(self):
+        client, schema = self.server(), {"type": ["null", "boolean", "array"]}
+        for value in (None, False, []):
+            prompt = script(f"say({json.dumps(value)!r})")
+            result = client.tool(
+                "run", prompt=prompt, workFolder=str(self.work), output_schema=schema, wait=True
+            )
+            self.assertEqual(result["output"], value)
+
+    def test_the_library_takes_every_step(self):
+        self.play(QUOTA, "pass", "write('x', ''); say('{\"n\": 2}')")
+        given = {"worktree": True, "setup": "exit 0", "verify": self.needs("x"), "attempts": 2}
+        given |= {"fallback": ["codex"], "output_schema": COUNT}
+        given["after"] = [self.start(script("say('earlier')"))]
+        program = f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); import ai_cli\n"
+        program += f"print(json.dumps(ai_cli.run('task', wait=True, **{given!r})))"
+        result = json.loads(
+            subprocess.check_output([sys.executable, "-Bc", program], env=self.env, cwd=self.work)
+        )
+        self.assertEqual(
+            (result["output"], result["agent"], len(result["steps"])), ({"n": 2}, "codex", 6)
+        )
+
+
+class Fallback(StepsCase):
+    def test_it_follows_only_an_outage(self):
+        outages = (
+            "429 rate limit exceeded",
+            "401 Invalid API key",
+            "Connection error.",
+            "529 Overloaded",
+        )
+        for message in (*outages, "a bug"):
+            self.play(f"fail('API Error: {message}')")
+            result = self.finish("task", "--fallback", "codex")
+            self.assertEqual(result["agent"], "codex" if message in outages else "claude", message)
+
+    def test_it_gets_the_digest_then_the_whole_input_in_the_same_place(self):
+        earlier, task = self.change("say('a finding')", words=()), "word " * 9000 + "end"
+        self.play(f"write('half', 'x'); tool('make half'); {QUOTA}", "say(open('half').read())")
+        words = "--worktree", "--access", "edit", "--reasoning-effort", "low", "--after", earlier
+        result = self.finish(task, *words, "--fallback", "gpt-5.5")
+        self.assert_answer(result, "x")
+        last = self.turns()[-1]
+        self.assertRegex(last["prompt"], "(?s)make half.*429.*request follows.*a finding")
+        self.assertTrue(last["prompt"].endswith(task))
+        self.assertRegex(" ".join(last["argv"]), "^(?!.*=low).*workspace-write")
+        self.assertEqual(
+            [result[key] for key in ("agent", "model", "session_id")],
+            ["codex", "gpt-5.5", last["session"]],
+        )
+
+    def test_models_go_in_order_until_none_is_left(self):
+        self.play(QUOTA, QUOTA, QUOTA)
+        result = self.finish("task", "-m", "sonnet", "--fallback", "opus", "--fallback", "haiku")
+        self.assert_failure(result, "quota")
+        self.assertEqual([step["model"] for step in result["steps"]], ["sonnet", "opus", "haiku"])
+
+    def test_long_retrying_hands_over_except_in_the_last_model(self):
+        self.alter("RETRY_SECONDS = 60", "RETRY_SECONDS = 0.2")
+        self.play(
+            f"note('children', os.getpid()); {RETRYING}; gate('never')",
+            f"{RETRYING}; time.sleep(2); say('served')",
+        )
+        self.assert_answer(result := self.finish("task", "--fallback", "opus"), "served")
+        self.assertEqual(result["steps"][0]["error_kind"], "quota")
+        self.assert_gone(self.children(1))
+
+    def test_an_aliass_fallback_carries_over(self):
+        self.configure({"model_aliases": {"safe": {"model": "opus", "fallback": ["codex"]}}})
+        self.play("pass", QUOTA)
+        pid = self.finish("task", "-m", "safe")["pid"]
+        self.assertEqual(self.finish("more", "--follow-up", pid)["agent"], "codex")
+
+    def test_follow_ups_continue_with_the_last_agent(self):
+        pids = [self.busy(f"name == 'claude' and {QUOTA}", "--fallback", "codex")]
+        for _ in range(2):
+            pids.append(self.start("more", "--follow-up", pids[-1]))
+        self.open_gate()
+        results = [*self.json("wait", *pids), self.finish("more", "--follow-up", pids[0])]
+        self.assertEqual(
+            [(r["agent"], r.get("handoff_from")) for r in results], [("codex", None)] * 4
+        )
+
+    def test_the_first_agents_session_stays_its_own(self):
+        self.play(QUOTA)
+        self.finish("task", "--fallback", "codex")
+        session = self.turns()[0]["session"]
+        self.assertEqual(self.finish("more", "--session-id", session)["agent"], "claude")
+
+
+class Waiting(StepsCase):
+    def test_answers_go_before_the_prompt_within_bounds(self):
+        first, second = self.busy("say('short')"), self.busy("say('<' + '~' * 300_000 + '>')")
+        pid = self.start("the task", "--after", first, "--after", second)
+        self.assertTrue(self.json("result", pid)["queued"])
+        self.open_gate()
+        self.assert_answer(self.wait(pid), "OK")
+        prompt = self.turns(pid)[0]["prompt"]
+        self.assertRegex(prompt, r"(?s)short.*\n<~.*~>\n.*the task$")
+        self.assertLess(len(prompt), 101_000)
+
+    def test_a_failure_ends_the_whole_chain_without_waiting_for_the_rest(self):
+        slow, broken = self.start(script("gate('never')")), self.busy("fail('broken')")
+        second = self.start("x", "--after", slow, "--after", broken, "--worktree")
+        third = self.start("x", "--after", second)
+        self.open_gate()
+        for pid, cause in ((second, broken), (third, second)):
+            self.assert_failure(self.wait(pid), "dependency", str(cause))
+            self.assertEqual(self.turns(pid), [])
+        self.assertEqual(self.json("result", slow)["status"], "running")
+        self.assertEqual(self.json("cleanup", second, third)["removed"], 2)
+
+    def test_a_waiting_run_holds_no_slot(self):
+        self.env["AI_CLI_MAX_PARALLEL"] = "2"
+        self.start("x", "--after", self.busy())
+        self.assert_answer(self.finish(), "OK")
+
+    def test_a_waiting_run_counts_toward_the_queues_limit(self):
+        self.alter("LONGEST_QUEUE = 200", "LONGEST_QUEUE = 1")
+        self.start("x", "--after", pid := self.busy())
+        self.assertIn("queue is full", self.refusal("run", "x", "--follow-up", pid))
+
+    def test_a_worktree_is_taken_at_the_start_without_the_other_runs_files(self):
+        first = self.busy("write('theirs', '')", "--worktree")
+        pid = self.start(
+            script("say(' '.join(sorted(os.listdir())))"), "--after", first, "--worktree"
+        )
+        self.write("late", "")
+        self.open_gate()
+        self.assert_answer(self.wait(pid), ".git a.txt late sub")
+
+    def test_follow_ups_and_reviews_go_on_after_a_failure(self):
+        pid = self.busy("write('new', 'late work'); fail('broken')", "--worktree")
+        follower, reviewer = (self.start("x", link, pid) for link in ("--follow-up", "--review"))
+        self.open_gate()
+        self.json("wait", "--check", follower, reviewer)
+        self.assertEqual(self.turns(follower)[0]["resumed"], self.turns(pid)[0]["session"])
+        self.assertIn("+late work", self.turns(reviewer)[0]["prompt"])
+
+    def test_a_kill_cancels_all_that_waits(self):
+        pid = self.busy()
+        waiting = [self.start("x", link, pid) for link in ("--review", "--after", "--follow-up")]
+        waiting.append(self.start("x", "--follow-up", waiting[-1]))
+        self.json("kill", pid)
+        for result in self.json("wait", *waiting):
+            self.assert_failure(result, "dependency")
+        self.assertEqual(len(self.turns()), 1)
+        self.assert_answer(self.finish("x", "--follow-up", pid), "OK")
+
+    def test_a_lost_run_cancels_no_follow_up(self):
+        follower = self.start("x", "--follow-up", pid := self.busy())
+        kill_hard(pid)
+        self.assert_answer(self.wait(follower), "OK")
+
+    def test_writers_take_a_worktree_in_order(self):
+        pid, turn = (
+            self.busy("pass", "--worktree"),
+            "note('order', {0}); time.sleep(.2); note('order', {0})",
+        )
+        writers = [self.start(script(turn.format(n)), "--follow-up", pid) for n in range(3)]
+        self.open_gate()
+        self.json("wait", "--check", *writers)
+        self.assertEqual("".join(self.notes("order")), "001122")
+
+    def test_cleanup_keeps_what_is_waited_for(self):
+        ended = self.finish(script("say('needed')"))["pid"]
+        pid = self.start("x", "--after", ended, "--after", self.busy())
+        self.assertEqual(self.json("cleanup", "--force")["removed"], 0)
+        self.open_gate()
+        self.wait(pid)
+        self.assertIn("needed", self.turns(pid)[0]["prompt"])
+
+    def test_an_interrupt_stops_the_run_and_goes_on_in_its_session(self):
+        pid = self.start(script("write('half', 'x')", HANG), "--worktree")
+        family = self.children(3)
+        result = self.finish(script("say(open('half').read())"), "--follow-up", pid, "--interrupt")
+        self.assert_answer(result, "x")
+        self.assert_failure(self.wait(pid), "killed", str(result["pid"]))
+        self.assert_gone(family)
+        self.assertEqual(self.turns()[1]["resumed"], self.turns()[0]["session"])
+
+    def test_interrupting_a_follow_up_that_still_waits_keeps_the_session(self):
+        second = self.start("x", "--follow-up", first := self.busy())
+        third = self.start("y", "--follow-up", second, "--interrupt")
+        self.wait(second)
+        self.open_gate()
+        self.wait(third)
+        self.assertEqual(self.turns(third)[0]["resumed"], self.turns(first)[0]["session"])
+
+    def test_a_pipeline_finishes_in_one_slot_after_its_server_is_killed(self):
+        self.play(
+            f"gate(); {QUOTA}",
+            "write('draft', 'retries')",
+            "write('x', ''); say('Fixed')",
+            "say('a flaw')",
+            "write('fix', ''); say('Fixed')",
+        )
+        client = self.server({"AI_CLI_MAX_PARALLEL": "1"})
+        steps = {"worktree": True, "verify": self.needs("x"), "fallback": ["gpt-5.5"]}
+        first = client.tool("run", prompt="Add retries", workFolder=str(self.work), **steps)["pid"]
+        review = client.tool("run", review=first, model="gemini")["pid"]
+        last = client.tool("run", prompt="Fix it", follow_up=first, after=[review])["pid"]
+        client.process.kill()
+        client.close()
+        self.open_gate()
+        result = self.json("wait", "--check", first, review, last)[-1]
+        self.assertEqual(
+            [t["agent"] for t in self.turns()], ["claude", "codex", "codex", "gemini", "codex"]
+        )
+        self.assertIn("+retries", self.turns(review)[0]["prompt"])
+        self.assertIn("a flaw", self.turns(last)[0]["prompt"])
+        self.assertEqual((paths(result), result["verify"]["passed"]), (["draft", "fix", "x"], True))
+
+
+class StepRefusals(StepsCase):
+    def test_what_cannot_work_is_refused_when_it_is_asked_for(self):
+        client, asked = self.server(), {"prompt": "x", "workFolder": str(self.work)}
+        for given, reason in (
+            ({"setup": "x"}, "worktree"),
+            ({"setup": "x", "worktree": True, "access": "edit"}, "full access"),
+            ({"verify": "x", "access": "read-only"}, "full access"),
+            ({"verify": "x", "attempts": -1}, "attempts"),
+            ({"output_schema": {"items": {"contains": {}}}}, "contains"),
+            ({"fallback": ["forge"], "access": "edit"}, "forge"),
+            ({"after": [999_999_990]}, "not found"),
+            ({"interrupt": True}, "follow_up"),
+        ):
+            with self.subTest(given):
+                self.assertIn(reason, client.refusal("run", **asked, **given))
+                words = []
+                for name, value in given.items():
+                    text = value[0] if isinstance(value, list) else value
+                    option = f"--{name}" + ("" if value is True else f"={text}")
+                    words += self.schema(value) if isinstance(value, dict) else [option]
+                done = self.cli("run", "x", *words, code=None)
+                self.assertTrue(
+                    done.returncode and reason in done.err.replace("-up", "_up"), done.err
+                )
+        self.assertEqual((self.json("ps"), self.git("worktree", "list").count("\n")), ([], 1))
+
+    def test_the_shell_refuses_an_unset_variable(self):
+        for name in ("setup", "verify", "attempts", "output-schema", "after"):
+            self.assertIn(name[:5], self.refusal("run", "x", "--worktree", f"--{name}", "", code=2))
+
+    def test_an_interrupt_that_could_never_go_on_stops_nothing(self):
+        pid = self.busy()
+        self.cli("run", "x", "--follow-up", pid, "--interrupt", "--after", pid, code=2)
+        self.open_gate()
+        self.assert_answer(self.wait(pid), "OK")
+
+
+class StepEndings(StepsCase):
+    def hanging(self, *words):
+        """Yield a run that hangs in each kind of step, and that step's processes."""
+        hang = self.command(f"write('junk', ''); {HANG}")
+        for kind, lines, more in (
+            ("setup", [], ["--setup", hang]),
+            ("verify", ["pass"], ["--verify", hang]),
+            ("retry", ["pass", HANG], ["--verify", "exit 1"]),
+            ("fallback", [QUOTA, HANG], ["--fallback", "codex", "--fallback", "opus"]),
+        ):
+            self.play(*(f"write('work', 'w'); {line}" for line in lines))
+            pid = self.start("task", "--worktree", *more, *words)
+            yield kind, pid, self.children(3)
+            (self.home / "children").unlink()
+
+    def assert_ended(self, kind, pid, error):
+        self.assert_failure(result := self.wait(pid), error)
+        self.assertEqual(result.get("steps", [result])[-1]["status"], "failed")
+        self.assertEqual(len(self.turns(pid)), {"setup": 0, "verify": 1}.get(kind, 2))
+        self.assertEqual(self.pending(pid), [] if kind == "setup" else ["work"])
+
+    def test_a_kill_in_each_kind_of_step(self):
+        for kind, pid, family in self.hanging():
+            self.assertEqual(self.json("kill", pid)["status"], "terminated")
+            self.assert_gone(family)
+            self.assert_ended(kind, pid, "killed")
+
+    def test_a_time_limit_in_each_kind_of_step(self):
+        for kind, pid, family in self.hanging("--idle-seconds", 3):
+            self.assert_ended(kind, pid, "timeout")
+            self.assert_gone(family)
+
+    def test_a_killed_supervisor_in_each_kind_of_step(self):
+        for kind, pid, family in self.hanging():
+            kill_hard(pid)
+            eventually(lambda family=family: not any(map(alive, family)))
+            self.assert_ended(kind, pid, "lost")
+
+    def test_max_seconds_is_for_all_the_steps_together(self):
+        check = self.command("time.sleep(.4); sys.exit(1)")
+        result = self.finish("task", "--verify", check, "--attempts", 20, "--max-seconds", 2)
+        self.assert_failure(result, "timeout", "max_seconds")
+
+    def test_edits_by_hand_after_a_lost_check_are_work(self):
+        pid = self.start("task", "--worktree", "--verify", self.command("note('in'); gate()"))
+        self.notes("in")
+        kill_hard(pid)
+        self.wait(pid)
+        (self.checkout(pid) / "mine").write_text("by hand")
+        self.assertEqual(self.pending(pid), ["mine"])
+
+    @posix
+    def test_a_time_limit_in_a_slow_schema_pattern(self):
+        self.play("say(json.dumps('a' * 50 + '!'))")
+        pid = self.start("task", *self.schema({"pattern": r"^(\w+\s?)+$"}), "--max-seconds", 2)
+        (result,) = self.json("wait", pid, "--timeout", 20, code=None)
+        if result["status"] == "running":
+            kill_hard(pid)
+        self.assert_failure(result, "timeout")
+
+    def between_steps(self, *words):
+        """Start a run that is held in git, after its agent has ended and before its check."""
+        hold = 'cd "$HOME"; mv hold held 2>/dev/null && echo $$ >>children && '
+        hold += "for n in $(seq 2400); do [ -e go ] && break; sleep .05; done"
+        (git := self.home / "bin" / "git").write_text(
+            f'#!/bin/sh\n({hold})\nexec "{shutil.which("git")}" "$@"\n'
+        )
+        git.chmod(0o755)
+        prompt = script("child(start_new_session=True); write('work', 'w'); note('hold')")
+        pid = self.start(prompt, "--worktree", "--verify", self.command("note('checked')"), *words)
+        self.addCleanup(self.open_gate)
+        return pid, self.children(2)
+
+    def assert_ended_unchecked(self, pid, family, error):
+        self.assert_failure(result := self.wait(pid, "--timeout", 30), error)
+        self.assert_gone(family)
+        self.assertFalse("verify" in result or (self.home / "checked").exists())
+        self.assertEqual(self.pending(pid), ["work"])
+
+    @posix
+    def test_a_kill_between_two_steps(self):
+        pid, family = self.between_steps()
+        os.kill(pid, signal.SIGTERM)
+        self.open_gate()
+        self.assert_ended_unchecked(pid, family, "killed")
+
+    @posix
+    def test_a_time_limit_between_two_steps(self):
+        pid, family = self.between_steps("--max-seconds", 3)
+        self.json("wait", pid, "--timeout", 3.5, code=None)
+        self.open_gate()
+        self.assert_ended_unchecked(pid, family, "timeout")
+
+    @posix
+    def test_a_killed_supervisor_between_two_steps(self):
+        pid, family = self.between_steps()
+        kill_hard(pid)
+        self.assert_ended_unchecked(pid, family, "lost")
+
+
+class StepReports(StepsCase):
+    def many_steps(self):
+        """Codex counts a whole session, so its second turn used 30."""
+        usage = {"input_tokens": 4, "output_tokens": 2}
+        first = f"say('one'); emit('result', result='API Error: 429', is_error=True, usage={usage})"
+        first += "; sys.exit(1)"
+        self.play(
+            first,
+            "say('two'); end(20); sys.exit()",
+            "write('x', ''); say('three'); end(50); sys.exit()",
+        )
+        words = "--worktree", "--setup", "echo ready", "--verify", self.needs("x")
+        return self.finish("task", "-m", "sonnet", "--fallback", "gpt-5.5", *words)
+
+    def test_a_result_lists_the_steps_with_their_usage(self):
+        self.assert_answer(result := self.many_steps(), "three")
+        self.assertEqual(
+            [
+                (s["kind"], s.get("model"), s["status"], s.get("usage", {}).get("input_tokens"))
+                for s in result["steps"]
+            ],
+            [
+                ("setup", None, "completed", None),
+                ("agent", "sonnet", "failed", 4),
+                ("agent", "gpt-5.5", "completed", 20),
+                ("verify", None, "failed", None),
+                ("agent", "gpt-5.5", "completed", 30),
+                ("verify", None, "completed", None),
+            ],
+        )
+        self.assertEqual(result["usage"], {"input_tokens": 54, "output_tokens": 27})
+
+    def test_logs_and_peek_show_every_step_in_order(self):
+        pid = self.many_steps()["pid"]
+        for shown in (
+            self.cli("logs", pid).out,
+            self.server().text("peek", pids=[pid], cursor="start"),
+        ):
+            self.assertRegex(
+                shown, "(?s)setup: echo ready.*one.*gpt-5.5.*two.*verify: .*three.*verify: "
+            )
+
+    def test_a_running_check_is_what_the_run_is_doing(self):
+        pid = self.start("task", "--verify", self.command("gate()"))
+        eventually(lambda: "verify" in self.json("result", pid).get("doing", ""))
+        result = self.json("result", pid)
+        self.assertEqual([step["status"] for step in result["steps"]], ["completed", "running"])
+        self.assertEqual((result["status"], "verify" in result), ("running", False))
+
+    def test_a_damaged_summary_is_rebuilt_the_same(self):
+        def read():
+            events = self.server().tool("peek", pids=[pid], cursor="start")["processes"][0][
+                "events"
+            ]
+            return self.json("result", pid, "--verbose"), [event | {"ts": 0} for event in events]
+
+        pid = self.many_steps()["pid"]
+        expected = read()
+        for name in ("summary.json", "answer.txt", "events.jsonl", "run.json"):
+            with self.subTest(name):
+                (self.folder(pid) / name).write_bytes(b"\xff{")
+                self.assertEqual(read(), expected)
+
+    def test_ended_runs_of_the_release_read_the_same(self):
+        with self.released():
+            before = [self.finish(script("tool('ls'); say('old')")), self.finish(script(QUOTA))]
+        after = self.json("wait", *(result["pid"] for result in before))
+        self.assertEqual(after[0], before[0])
+        self.assertEqual(
+            *([r[k] for k in ("status", "exitCode", "error")] for r in (after[1], before[1]))
+        )
+
+    def test_a_run_of_the_release_that_is_still_going_is_waited_for(self):
+        with self.released():
+            pid = self.busy("say('old')")
+        later = self.start("x", "--follow-up", pid, "--after", pid, "--verify", "exit 0")
+        self.assertEqual(self.json("result", pid)["status"], "running")
+        self.open_gate()
+        self.assert_answer(self.wait(later), "OK")
+        self.assertEqual(self.turns(later)[0]["resumed"], self.turns(pid)[0]["session"])
+        with self.released():
+            expected = self.wait(pid)
+        self.assertEqual(self.wait(pid), expected)
+
+    def test_the_tool_list_offers_the_steps_within_7_kb(self):
+        listed = self.server().result("tools/list")
+        self.assertLessEqual(len(json.dumps(listed, separators=(",", ":"))), 7000)
+        names = {"setup", "verify", "attempts", "output_schema", "fallback", "after", "interrupt"}
+        self.assertLessEqual(names, set(listed["tools"][0]["inputSchema"]["properties"]))
+
+
+PYDANTIC_SCHEMA = """{"$defs": {"Bug": {"additionalProperties": false, "properties": {"line":
+{"exclusiveMinimum": 0, "title": "Line", "type": "integer"}, "level": {"$ref": "#/$defs/Level"},
+"span": {"anyOf": [{"maxItems": 2, "minItems": 2, "prefixItems": [{"type": "integer"}, {"type":
+"string"}], "type": "array"}, {"type": "null"}], "default": null, "title": "Span"}, "on": {"anyOf":
+[{"format": "date", "type": "string"}, {"type": "null"}], "default": null, "title": "On"}, "causes":
+{"default": [], "items": {"$ref": "#/$defs/Bug"}, "title": "Causes", "type": "array"}}, "required":
+["line", "level"], "title": "Bug", "type": "object"}, "Level": {"enum": ["low", "high"], "title":
+"Level", "type": "string"}}, "$ref": "#/$defs/Bug"}"""  # from Pydantic 2.14
+ZOD_SCHEMA = """{"$schema":"https://json-schema.org/draft/2020-12/schema","type":"object",
+"properties":{"line":{"type":"integer","minimum":1,"maximum":9007199254740991},"kind":{"oneOf":[
+{"type":"object","properties":{"k":{"type":"string","const":"a"}},"required":["k"],
+"additionalProperties":false},{"type":"object","properties":{"k":{"type":"string","const":"b"}},
+"required":["k"],"additionalProperties":false}]},"span":{"anyOf":[{"type":"array","prefixItems":[
+{"type":"number"},{"type":"string"}],"items":false,"minItems":2,"maxItems":2},{"type":"null"}]},
+"tags":{"type":"object","propertyNames":{"type":"string","maxLength":3},"additionalProperties":
+{"type":"boolean"}}},"required":["line","kind","span"],"additionalProperties":false}"""  # Zod 4.6
+
+
+class Schemas(unittest.TestCase):
+    """Seeded. AI_CLI_TEST_ROUNDS makes the property longer."""
+
+    def meets(self, schema, value):
+        return not ai_cli.Schema(schema).complaint(json.dumps(value))
+
+    def value(self, rng, depth=2):
+        kind, size = rng.randrange(4 if depth else 2), rng.randrange(4)
+        if kind < 2:
+            return rng.choice([None, True, False, 0, 1, -3, 2.5, 6, "", "a", "ab", "é😀"])
+        items = [self.value(rng, depth - 1) for _ in range(size)]
+        return items if kind == 2 else dict(zip("abc", items, strict=False))
+
+    def schema(self, rng, value, fits, depth=3):
+        """A schema that is built so that the value meets it, or so that it does not."""
+
+        def inner(item=value, fits=fits):
+            return self.schema(rng, item, fits, depth - 1)
+
+        if not depth:
+            return fits
+        miss, names = (
+            int(not fits),
+            {bool: "boolean", int: "integer", float: "number", str: "string"},
+        )
+        names |= {list: "array", dict: "object", type(None): "null"}
+        twin = {"true": 1, "false": 0, "1": True, "0": False}.get(json.dumps(value), [value])
+        others = [n for n in names.values() if n not in (names[type(value)], "number")]
+        choices = [
+            lambda: {"type": names[type(value)] if fits else others},
+            lambda: {"const": value if fits else twin},
+            lambda: {"enum": [twin, *[value] * fits]},
+            lambda: {"not": inner(fits=not fits)},
+            lambda: {"allOf": [inner(fits=True), inner()]},
+            lambda: {"anyOf": [inner(fits=False), inner()]},
+            lambda: {"oneOf": [inner(fits=True), inner(fits=not fits)]},
+        ]
+        if type(value) in (int, float):
+            own = [{"minimum": value + miss}, {"exclusiveMaximum": value + 1 - miss}]
+            own += [{"maximum": value - miss}, {"exclusiveMinimum": value - 1 + miss}]
+            own += [{"multipleOf": 0.5 if fits else 7}] * bool(value)
+        elif unit := {str: "Length", list: "Items", dict: "Properties"}.get(type(value)):
+            own = [{f"min{unit}": len(value) + miss}]
+            own += [{f"max{unit}": len(value) - miss}] * bool(value)
+        else:  # a limit on another type rules nothing out
+            own = [{"minimum": 9, "minLength": 9, "required": ["z"], "items": False}] * fits
+        if isinstance(value, str):
+            own.append({"pattern": f"^{value}{'.' * miss}$"})
+        if value and isinstance(value, list):
+            own.append(
+                {"prefixItems": [inner(v, True) for v in value[:-1]], "items": inner(value[-1])}
+            )
+        if value and isinstance(value, dict):
+            rest = {name: inner(item, True) for name, item in value.items() if name != "a"}
+            own.append({"properties": rest, "additionalProperties": inner(value["a"])})
+            own.append({"patternProperties": {"^a": inner(value["a"])}})
+            own.append({"required": [*value, *"z" * miss]})
+            own.append({"propertyNames": {"maxLength": 1 - miss}})
+        return rng.choice(own) if own and rng.random() < 0.5 else rng.choice(choices)()
+
+    def cases(self, rounds):
+        rng = random.Random(1)
+        for _ in range(rounds):
+            value, fits = self.value(rng), rng.random() < 0.5
+            schema = self.schema(rng, value, fits)
+            referred = {"$defs": {"a/b": schema}, "$ref": "#/$defs/a~1b"}
+            yield rng.choice([schema, referred]), value, fits
+
+    def test_a_value_meets_just_the_schemas_that_were_built_to_fit_it(self):
+        for schema, value, fits in self.cases(5 * int(os.environ.get("AI_CLI_TEST_ROUNDS", 300))):
+            self.assertEqual(self.meets(schema, value), fits, (schema, value))
+
+    def assert_tells_apart(self, text, good, faults):
+        self.assertTrue(self.meets(json.loads(text), good))
+        self.assertEqual([f for f in faults if self.meets(json.loads(text), good | f)], [])
+
+    def test_what_pydantic_writes(self):
+        cause = {"line": 2, "level": "high", "span": None}
+        good = {
+            "line": 1.0,
+            "level": "low",
+            "span": [1, "a"],
+            "on": "2027-01-04",
+            "causes": [cause],
+        }
+        faults = [
+            {"line": 0},
+            {"line": True},
+            {"level": "Low"},
+            {"span": ["a", 1]},
+            {"on": "today"},
+        ]
+        self.assert_tells_apart(PYDANTIC_SCHEMA, good, [*faults, {"causes": [{}]}, {"more": 1}])
+
+    def test_what_zod_writes(self):
+        good = {"line": 1, "kind": {"k": "b"}, "span": [0.5, "a"], "tags": {"new": True}}
+        faults = [{"line": 2**53}, {"kind": {"k": "c"}}, {"span": [1, "a", 2]}, {"tags": {"a": 1}}]
+        self.assert_tells_apart(ZOD_SCHEMA, good, [*faults, {"tags": {"long": True}}])
+
+    def test_an_answer_is_one_value_bare_or_in_one_fence(self):
+        schema, fenced = ai_cli.Schema(True), "```json\r\n[1]\r\n```"
+        good = [" [1]\n", fenced, f"Here:\n{fenced}\nDone.", '"```"']
+        bad = ["", "Here: [1]", "[1] [2]", f"{fenced}\n{fenced}", "NaN", "1e999", "[" * 9999]
+        self.assertEqual([text for text in good + bad if not schema.complaint(text)], good)
+
+    def test_a_complaint_names_the_property_that_is_missing(self):
+        names = [f"property_{n}" for n in range(30)]
+        answer = json.dumps(dict.fromkeys(names[:-1], 1))
+        self.assertIn(names[-1], ai_cli.Schema({"required": names}).complaint(answer))
+
+    def test_a_schema_that_cannot_be_checked_is_refused(self):
+        schemas = [[], {"type": "text"}, {"minimum": "1"}, {"pattern": "("}, {"if": {}}]
+        schemas += [{"$ref": "other.json"}, {"$ref": "#/$defs/none"}, {"$ref": "#"}]
+        for schema in (*schemas, {"additionalProperties": [False]}, {"multipleOf": 0}):
+            with self.subTest(schema), self.assertRaises(ai_cli.Error):
+                ai_cli.Schema(schema)
+
+
+# === 9. Config ===================================================================================
 
 
 class Configuration(Case):
@@ -3833,7 +4638,7 @@ class Configuration(Case):
         self.assertEqual(os.listdir(self.work), [])
 
 
-# === 8. MCP ======================================================================================
+# === 10. MCP =====================================================================================
 
 
 class Protocol(Case):
@@ -4180,7 +4985,7 @@ class Tasks(Case):
         self.assertEqual(self.ask("get", task)["error"]["code"], -32602)
 
 
-# === 9. Proxy ====================================================================================
+# === 11. Proxy ===================================================================================
 
 TOKEN, PASSWORD = "qcli_pat_secret", " pass phrase "
 READ, WRITE = {"name": "read", "annotations": {"readOnlyHint": True}}, {"name": "write", "x": [1.5]}
@@ -4748,7 +5553,7 @@ class ProxyTls(Case):
         self.assertIn("Install Certificates", self.without_roots(self.home / "none", code=1))
 
 
-# === 10. Terminal and installation ===============================================================
+# === 12. Terminal and installation ===============================================================
 
 
 @posix
@@ -4960,7 +5765,7 @@ class Anywhere(Case):
         self.assertEqual(printed.split(), ["claude", "OK", "codex", "OK"])
 
 
-# === 11. Properties of the parsers ===============================================================
+# === 13. Properties of the parsers ===============================================================
 
 ODD_VALUES = [
     None,
