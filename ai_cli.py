@@ -355,6 +355,7 @@ JSON_TYPES = {"null": type(None), "boolean": bool, "string": str, "array": list,
 SCHEMA_NOTES = (  # keywords that describe, and rule nothing out
     *("$schema", "$id", "$comment", "title", "description", "default", "examples", "deprecated"),
     *("readOnly", "writeOnly", "discriminator", "contentEncoding", "contentMediaType"),
+    "contentSchema",
 )
 DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 TIME = r"([01]\d|2[0-3]):[0-5]\d(:([0-5]\d|60)(\.\d+)?)?([Zz]|[+-]\d\d:\d\d)?"
@@ -421,12 +422,13 @@ def identity(value: Any) -> Any:
 def is_multiple(value: float, step: float) -> bool:
     from fractions import Fraction
 
-    return step > 0 and Fraction(str(value)) % Fraction(str(step)) == 0
+    return Fraction(str(value)) % Fraction(str(step)) == 0
 
 
 def schema_search(pattern: str, text: str) -> bool:
-    """As JavaScript would: \\d and \\w are ASCII, and a last $ does not allow a line break."""
-    return bool(re.search(re.sub(r"(?<!\\)\$$", r"\\Z", pattern), text, re.ASCII))
+    """As others read it: (?<name>...) is a group, and a last $ does not allow a line break."""
+    pattern = re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", re.sub(r"(?<!\\)\$$", r"\\Z", pattern))
+    return bool(re.search(pattern, text))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -460,7 +462,13 @@ class Schema:
             ) or not self.is_usable(keyword, value):
                 raise UsageError(f"The schema's {keyword} cannot be {quote(value)}; fix it.")
             if "schema" in shape:
-                for inner in value.values() if holder == "object" else as_list(value):
+                for inner in (
+                    value.values()
+                    if holder == "object"
+                    else value
+                    if holder == "array"
+                    else [value]
+                ):
                     self.check(inner)
             elif keyword == "$ref" and value not in self.followed:
                 self.followed.add(value)
@@ -469,6 +477,8 @@ class Schema:
     def is_usable(self, keyword: str, value: Any) -> bool:
         if keyword == "type":
             return all(name in (*JSON_TYPES, "number", "integer") for name in as_list(value))
+        if keyword == "multipleOf":
+            return bool(value > 0)
         if keyword == "required":
             return all(isinstance(name, str) for name in value)
         try:
@@ -501,6 +511,12 @@ class Schema:
             elif keyword == "allOf":
                 for part in rule:
                     yield from self.faults(value, part, place)
+            elif keyword == "required" and isinstance(value, dict):
+                yield from (
+                    f"{place} lacks the required {quote(name)}"
+                    for name in rule
+                    if name not in value
+                )
             elif not self.meets(value, keyword, rule):
                 yield f"{place} is {quote(value)}, which breaks {quote({keyword: rule})}"
         for inner, part, name in self.parts(value, pick(schema, dict)):
@@ -515,9 +531,7 @@ class Schema:
             return {"anyOf": met > 0, "oneOf": met == 1, "not": met == 0}[keyword]
         if keyword in ("enum", "const"):
             return identity(value) in map(identity, rule if keyword == "enum" else [rule])
-        if keyword == "type":
-            return any(has_type(value, name) for name in as_list(rule))
-        return keyword != "required" or not isinstance(value, dict) or value.keys() >= set(rule)
+        return keyword != "type" or any(has_type(value, name) for name in as_list(rule))
 
     def parts(self, value: Any, schema: Json) -> Iterator[tuple[Any, Any, str]]:
         """Each item or property of a value, with a schema that it must meet and its name."""
@@ -604,6 +618,11 @@ if sys.platform == "win32":
 
     def bytes_waiting(fd: int) -> int:
         return os.fstat(fd).st_size  # which for a pipe is what it holds
+
+    @contextmanager
+    def time_limit(seconds: float) -> Iterator[None]:
+        """There is none: Windows has no timer that interrupts Python."""
+        yield
 
     def shell_argv(command: str, write: Callable[[str, str], str]) -> list[str]:
         """No quoting gets every command through cmd.exe's own argv, so it goes in a file."""
@@ -802,6 +821,20 @@ else:
         import termios
 
         return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+    @contextmanager
+    def time_limit(seconds: float) -> Iterator[None]:
+        """Raise TimeoutError in the main thread, if the block takes longer."""
+
+        def expire(*_: object) -> None:
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, expire)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def shell_argv(command: str, write: Callable[[str, str], str]) -> list[str]:
         return ["/bin/sh", "-c", "--", command]
@@ -2834,9 +2867,7 @@ class AcpReader(FragmentReader):
         kind, call_id = update.get("sessionUpdate"), pick(update, str, "toolCallId")
         self.count(dig(update, "_meta", "usage"))
         if kind == "agent_message_chunk" and (text := pick(update, str, "content", "text")):
-            self.first_words = (self.first_words if self.speaking else "") + text[
-                : 1200 - len(self.first_words)
-            ]
+            self.first_words = ((self.first_words if self.speaking else "") + text[:1200])[:1200]
             self.read_fragment(text)
         elif kind in ("tool_call", "tool_call_update"):
             self.end_message()
@@ -2880,7 +2911,9 @@ class AcpReader(FragmentReader):
             self.finish(False, f"The model stopped early: {reason}.")
         elif not self.has_worked:
             self.finish(False, f"{NEVER_ASKED}, or said nothing.", "agent")
-        elif not usage and re.match(r"Error: \d{3} ", self.first_words):  # Copilot's way to fail
+        elif not usage and re.match(
+            r"(?s)Error: (\d{3} |.*HTTP \d{3})", self.first_words
+        ):  # Copilot's way to fail
             self.finish(False, self.first_words, leading_status_kind(self.first_words[7:]))
         else:
             self.finish(True)
@@ -3420,6 +3453,7 @@ class Step(Turn):
     cause = ""  # why an agent is started again: retry or fallback
     # Once it has ended, in a run that has other steps:
     status = ""
+    session_id = ""
     exit_code = 0
     error: Json = {}
     size = 0  # of a command's output, to which a stray child may go on writing
@@ -4837,8 +4871,7 @@ class WorktreeState(Record):
     included: list[str] = []  # ignored files, and names that git forbids, that were copied in
     watched: list[str] = []  # the work of an earlier checkout, of which the index knows nothing
     reset_at = 0  # in an earlier checkout
-    setup = ""  # the command that prepares each checkout of it
-    prepared = False  # and whether that has succeeded in this one
+    prepared = False  # its setup has succeeded in this checkout
     in_command = False  # setup or verify is at work, on files that were as in `before_command`
     before_command: Files = {}
     by_products: list[dict[str, list[str]]] = []  # for each command: two versions of what it wrote
@@ -4916,7 +4949,9 @@ class Worktree:
         replace_durably(self.vault.path("state.json"), self.state.encode())
 
     def note_run(self, run: Run) -> None:
-        append_file(self.vault.path("runs"), f"\n{run.address}".encode())
+        append_file(
+            os.path.join(make_folder(self.vault.folder), "runs"), f"\n{run.address}".encode()
+        )
         remove_file(self.vault.path("unused"))
 
     def runs(self) -> list[Run]:
@@ -4954,7 +4989,7 @@ def measure(worktree: Worktree) -> Work:
         return Work(worktree.stored("work.json"))
     work, state = measure_checkout(worktree), worktree.state
     found = dict(work.files)
-    if state.in_command:
+    if state.in_command and worktree.user_run():  # if its run was lost, we cannot tell: all is work
         work.files = work.start | state.before_command
     for written in reversed(state.by_products):
         for path, (before, after) in written.items():
@@ -4972,12 +5007,13 @@ def open_command(worktree: Worktree) -> None:
     worktree.save()
 
 
-def close_command(worktree: Worktree) -> None:
+def close_command(worktree: Worktree, alone: bool) -> None:
+    """Unless the command was `alone`, some of what has changed may be an agent's, so all is."""
     if (state := worktree.state).in_command:
         work = measure_checkout(worktree)
         before = work.start | state.before_command
         written = {path: [before[path], work.files[path]] for path in differing(before, work.files)}
-        state.by_products += [written] if written else []
+        state.by_products += [written] if written and alone else []
         state.in_command, state.before_command = False, {}
         worktree.vault.flush()
         worktree.save()
@@ -5113,14 +5149,16 @@ def record_changes(run: Run) -> None:
     if not (worktree := Worktree.of(run)):
         return
     try:
-        if not worktree.has_work:
-            raise Error("The run ended before it had a worktree.")
+        if not run.has("child-pid"):
+            raise Error("The run ended before it began, so its worktree was not measured.")
         work = measure(worktree)
         # Saved in case someone deletes the checkout by hand.
         replace_file(worktree.vault.path("work.json"), work.encode())
         pending = find_pending(worktree, work)
         found: Json = {"changes": worktree.vault.changes(pending.before, pending.after)}
-        found.update(kept=pending.kept[:20], left_out=work.left_out[:20])
+        found.update(
+            kept=pending.kept[:20], left_out=work.left_out[:20], not_work=work.excluded[:20]
+        )
     except (Error, OSError) as error:
         found = {"changes_error": explain(error)}
     with suppress(OSError):
@@ -5634,6 +5672,31 @@ Note: you are working in your own copy of {root}, which is at {path}. Read and c
 there, and none under {root}."""
 
 
+def sources_of(record: RunRecord) -> list[str]:
+    """The addresses of the runs that a run takes something from."""
+    return list(filter(None, [*record.after, record.follows, record.reviews]))
+
+
+def lineage(address: str) -> list[Run]:
+    """A run and, if it ended before it began, those that it would have followed.
+
+    The last is the one whose session and agent a follow-up takes.
+    """
+    runs = list(filter(None, [Run.at(address)]))
+    while runs and runs[-1].id and settle(runs[-1]) and not runs[-1].has("child-pid"):
+        if not (earlier := runs[-1].previous()):
+            break
+        runs.append(earlier)
+    return runs
+
+
+def turn_with(run: Run, session_id: str) -> Turn:
+    """A session that a run had before it fell back is another agent's than its last."""
+    return next(
+        (step for step in run.steps if session_id and step.session_id == session_id), run.record
+    )
+
+
 def chain_of(last: Run) -> list[Run]:
     """A run and those that it follows, oldest first."""
     chain = [last]
@@ -5858,7 +5921,7 @@ class Plan:
     def choose_model(self) -> Choice:
         config, requested = self.config, self.given.get("model", "")
         if self.source and not requested:  # as it was resolved then, whatever the alias means today
-            choice = Choice(self.source.record.dump())
+            choice = Choice(turn_with(self.source, self.given.get("session_id", "")).dump())
             choice.resolved_model = (
                 choice.resolved_model or config.choose(choice.model).resolved_model
             )
@@ -5929,6 +5992,8 @@ class Plan:
                 raise UsageError(f"{name} is too long for a command; put it in a script.")
         if record.setup and not record.worktree:
             raise UsageError("setup prepares a worktree; ask for one too, or omit setup.")
+        if record.setup:  # for any later checkout of it
+            record.worktree = {**record.worktree, "setup": record.setup}
         if record.worktree and full:
             self.config.setup_for(record.worktree["root"])  # refuses a bad entry now
         record.attempts = self.given.get("attempts") or self.carried.attempts or 3
@@ -5945,6 +6010,21 @@ class Plan:
                     choices.append(choice)
         self.record.fallback = [choice.dump() for choice in choices]
 
+    def refuse_deadlock(self) -> None:
+        record, enclosing = self.record, Marker(self.record.marker).ids
+        if self.given.get("interrupt") and record.follows in record.after:
+            raise UsageError("An interrupted run fails, so nothing can start after it; omit after.")
+        for run in filter(None, map(Run.at, sources_of(record))):
+            if (
+                self.given.get("wait")
+                and run.id in enclosing
+                and run.alive()
+                and "session_id" not in self.given
+            ):
+                raise UsageError(
+                    f"Run {run.pid} is the caller's own, and cannot end first; omit wait."
+                )
+
     def job(self) -> Job:
         record, job, source = self.record, Job(), self.source
         record.format, record.work_folder = STORE_FORMAT, self.folder
@@ -5958,6 +6038,7 @@ class Plan:
             record.follows = source.address
         record.title = one_line(self.prompt, 60) or f"Review run {record.review_of}"
         record.after = [find_run(pid).address for pid in dict.fromkeys(self.given.get("after", []))]
+        self.refuse_deadlock()
         if "output_schema" in self.given:
             job.schema = compact(Schema(self.given["output_schema"]).root).decode()
             record.has_schema = True
@@ -6011,18 +6092,22 @@ class Planner:
         self.worktree = Worktree(self.record.worktree)  # afresh, since others may have had it
         with checked_out(self.worktree):
             make_folder(self.record.cwd)  # git leaves out empty folders
-            if self.record.access != "read-only":
-                close_command(self.worktree)  # that of a run that was lost
+            if self.record.access != "read-only" and self.worktree.state.in_command:
+                close_command(self.worktree, alone=False)  # that of a run that was lost
             self.record.empty_submodules = empty_submodules(self.worktree)
             yield
 
     def first_turn(self) -> Stride:
         record, job = self.record, self.job
-        reviewed, followed = Run.at(record.reviews), Run.at(record.follows)
+        reviewed, followed = Run.at(record.reviews), [None, *lineage(record.follows)][-1]
         source = reviewed or followed
-        fell_back = source and any(step.cause == "fallback" for step in source.steps)
-        if source and fell_back and job.keeps_model and not same_model(source.record, record):
-            record.adopt(Choice(source.record.dump()))  # it did so after we were planned
+        if (
+            source
+            and job.keeps_model
+            and job.source_was_going
+            and not same_model(source.record, record)
+        ):
+            record.adopt(Choice(source.record.dump()))  # it fell back after we were planned
         self.spares = [choice for choice in self.spares if not same_model(choice, record)]
         self.request = review_text(reviewed, job.prompt) if reviewed else job.prompt
         if record.after:
@@ -6037,15 +6122,16 @@ class Planner:
 
     def fallback(self, run: Run) -> Stride:
         """A handoff from the run itself."""
-        text = "\n\n".join(filter(None, [self.request, self.correction]))
-        return self.turn(self.spares.pop(0), text, True, run, cause="fallback")
+        return self.turn(self.spares.pop(0), self.correction, True, run, cause="fallback")
 
     def setup_command(self) -> str:
         """The one that was given or, for a checkout that has not been prepared, the usual one."""
         if not self.worktree or self.record.access != "full":
             return ""
-        state = self.worktree.state
-        usual = "" if state.prepared else state.setup or self.config.setup_for(self.worktree.root)
+        usual = pick(self.worktree.record, str, "setup") or self.config.setup_for(
+            self.worktree.root
+        )
+        usual = "" if self.worktree.state.prepared else usual
         return self.record.setup or usual
 
     def command(self, kind: str, command: str) -> Stride:
@@ -6074,8 +6160,11 @@ class Planner:
         launch.session = asked or (usable_session(source) if source else "")
         launch.fork = not cause and (agent.always_forks or (agent.can_fork and not asked))
         problem = session_problem(agent, launch, source)
-        is_other = source and (source.record.agent != choice.agent or cause == "fallback")
+        is_other = source and (
+            turn_with(source, asked).agent != choice.agent or cause == "fallback"
+        )
         if source and (is_other or (problem and not asked)):
+            text = f"{self.request}\n\n{text}".strip() if cause else text  # a digest abridges it
             text, composed = HANDOFF_PROMPT.format(digest=digest(source), prompt=text), True
             launch.session = ""
             self.record.handoff_from = self.record.handoff_from if cause else source.pid
@@ -6168,15 +6257,19 @@ def session_user(session_id: str) -> Run | None:
     return next(filter(Run.alive, session_runs(session_id)), None)
 
 
-def sources_of(record: RunRecord) -> list[str]:
-    """The addresses of the runs that a run takes something from."""
-    return list(filter(None, [*record.after, record.follows, record.reviews]))
+def awaited(job: Job, record: RunRecord) -> list[tuple[str, Run | None]]:
+    """The runs that a run cannot start without, by address. One that was deleted is None."""
+    named = record.after if job.session_id else sources_of(record)
+    further = [] if job.session_id else lineage(record.follows)[1:]
+    return [
+        *((address, Run.at(address)) for address in named),
+        *((run.address, run) for run in further),
+    ]
 
 
 def obstacles(job: Job, record: RunRecord, earlier: Iterable[Run]) -> list[Run]:
     """The runs that must end first. All are older, so no two can wait for each other."""
-    needed = record.after if job.session_id else sources_of(record)
-    found = [run for run in map(Run.at, needed) if run and not settle(run)]
+    found = [run for _, run in awaited(job, record) if run and not settle(run)]
     agent, source = (
         Config(job.config_path, job.config).backend(record.agent).agent,
         Run.at(record.follows),
@@ -6199,8 +6292,8 @@ def obstacles(job: Job, record: RunRecord, earlier: Iterable[Run]) -> list[Run]:
 
 def broken_dependency(job: Job, record: RunRecord) -> Outcome | None:
     """The outcome of a run that is not going to start, because of one that it waits for."""
-    for address in record.after if job.session_id else sources_of(record):
-        run, pid = Run.at(address), address.split("/")[1]
+    for address, run in awaited(job, record):
+        pid = address.split("/")[1]
         if not run:
             return failure("dependency", f"Run {pid} was deleted, so this one did not start.", None)
         if (ended := settle(run)) and ended.failed:
@@ -6264,6 +6357,7 @@ def wake_queue() -> None:
 
 LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
 RETRY_SECONDS = 60  # how long it may go on retrying, if there is a fallback
+SCHEMA_SECONDS = 10  # to check an answer, which is less than `kill` waits
 FALLBACK_KINDS = ("quota", "auth", "network", "overloaded")
 STOP_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 15: "SIGTERM"}
 BOOTSTRAP = (
@@ -6346,7 +6440,11 @@ def rescue(stored: Json, folder: str) -> None:
         and run.marker.text == RunRecord(Job(stored).record).marker
         and not run.recorded_outcome()
     ):
+        alone = not nested_runs(run)
         bury(run, inside=True)
+        if (worktree := Worktree.of(run)) and run.steps[-1].kind != "agent":
+            with suppress(Error, OSError):
+                close_command(worktree, alone)
         record_changes(run)
 
 
@@ -6365,7 +6463,9 @@ class Runner:
         self.tree = Tree(run.id, lock, interpreter(rescue, run.folder))
         self.steps: list[Step] = []
         self.stride: Stride | None = None  # the last to be started
-        self.clock = 0.0  # seconds that the steps have had
+        self.clock = self.last_tick = (
+            0.0  # seconds since the run got its slot, and when that was so
+        )
         self.saved_session = ""
         self.saving = True
         self.talker: threading.Thread | None = None
@@ -6471,6 +6571,7 @@ class Runner:
             outcome.exit_code or 0,
             outcome.error,
         )
+        step.session_id = self.fold.facts.session_id if step.kind == "agent" else ""
         if not self.is_plain:
             step.size = file_size(self.fold.stdout.path)
             with suppress(OSError):  # a full disk must not cost the outcome
@@ -6490,12 +6591,10 @@ class Runner:
 
     def watch(self) -> int | Outcome:
         """Return the step's exit code or, if it had to be stopped, the outcome."""
-        last_tick, last_output, last_busy = time.monotonic(), self.clock, self.clock
+        last_output = last_busy = self.clock
         last_served, size = self.clock, 0  # when it was last not retrying; a command's output
         while True:
-            now = time.monotonic()
-            self.clock += min(now - last_tick, 2)  # a longer gap means that we were suspended
-            last_tick = now
+            self.tick(most=2)  # a longer gap means that we were suspended
             code, stopped = self.tree.exit_code(), self.stop_request()
             if code == 0 or (code and not stopped):  # a clean exit beats a late kill
                 return code
@@ -6529,6 +6628,17 @@ class Runner:
             if not output:
                 time_left = (self.run.record.max_seconds or FOREVER) - self.clock
                 self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
+
+    def tick(self, most: float = FOREVER) -> None:
+        now = time.monotonic()
+        self.clock += min(now - (self.last_tick or now), most)
+        self.last_tick = now
+
+    def stop_between_steps(self) -> Outcome | None:
+        self.tick()
+        if stopped := self.stop_request() or self.over_limit(quiet=0):
+            self.stop_everything()
+        return stopped
 
     def stop_request(self) -> Outcome | None:
         if self.run.has("stop"):
@@ -6658,7 +6768,7 @@ class Supervisor:
             self.join_queue()
         if job.interrupt and job.source_was_going and (source := Run.at(self.record.follows)):
             with suppress(OSError):
-                if source.alive():
+                if source.alive() and not broken_dependency(job, self.record):
                     request_stop(source, b"%d " % self.run.pid)
 
     def must_wait(self, earlier: list[Run]) -> bool:
@@ -6732,6 +6842,7 @@ class Supervisor:
         self.ahead = list(filter(None, [blocker(self.run, active)]))
         if not self.ahead:
             self.runner.fold.facts.began = time.time()
+            self.runner.tick()
             if self.first and not self.planner.setup_command():
                 self.runner.start(self.first)
             self.admitted = True
@@ -6804,28 +6915,25 @@ class Supervisor:
         if runner.stride is not stride:
             if worktree and is_command:
                 open_command(worktree)
-            if stopped := runner.stop_request() or runner.over_limit(quiet=0):
-                runner.stop_everything()
+            if stopped := runner.stop_between_steps():
                 return stopped
             runner.start(stride)
             runner.save()
         return runner.finish()
 
     def run_command(self, kind: str, command: str) -> Outcome:
+        alone = not nested_runs(self.run)
         try:
             return self.perform(self.planner.command(kind, command))
         finally:
             if self.planner.worktree:
-                close_command(self.planner.worktree)
+                close_command(self.planner.worktree, alone)
 
     def set_up(self) -> Outcome:
         worktree, command = self.planner.worktree, self.planner.setup_command()
         if not worktree or not command:
             return success()
-        worktree.state.setup, worktree.state.prepared = (
-            self.record.setup or worktree.state.setup,
-            False,
-        )
+        worktree.state.prepared = False
         outcome = self.run_command("setup", command)
         worktree.state.prepared = not outcome.failed
         worktree.save()
@@ -6843,14 +6951,25 @@ class Supervisor:
             return outcome, VERIFY_PROMPT.format(
                 command=command, code=outcome.exit_code, output=output
             )
-        if schema := self.planner.schema:
-            run = self.as_stored()
-            if complaint := schema.complaint(final_answer(run, summarise(run))):
-                outcome = failure("schema", f"The answer does not meet the schema: {complaint}.", 1)
-                turn = self.runner.steps[run.last_turn]
-                turn.status, turn.error = outcome.status, outcome.error
-                return outcome, MISMATCH_PROMPT.format(complaint=complaint)
-        return success(), ""
+        return self.check_answer(self.planner.schema) if self.planner.schema else (success(), "")
+
+    def check_answer(self, schema: Schema) -> tuple[Outcome, str]:
+        run = self.as_stored()
+        answer = final_answer(run, summarise(run))
+        try:
+            with time_limit(SCHEMA_SECONDS):  # a pattern can take for ever, and we would be deaf
+                complaint = schema.complaint(answer)
+        except TimeoutError:
+            message = (
+                f"Checking the answer took over {SCHEMA_SECONDS} s; simplify the schema's patterns."
+            )
+            return self.runner.stop_between_steps() or failure("schema", message, 1), ""
+        if not complaint:
+            return success(), ""
+        outcome = failure("schema", f"The answer does not meet the schema: {complaint}.", 1)
+        turn = self.runner.steps[run.last_turn]
+        turn.status, turn.error = outcome.status, outcome.error
+        return outcome, MISMATCH_PROMPT.format(complaint=complaint)
 
     def run_to_end(self) -> None:
         runner = self.runner
@@ -7211,6 +7330,8 @@ class Result:
         for number, step in reversed(list(enumerate(self.steps))):
             if step.kind == "verify" and step.status:
                 passed = step.status == "completed"
+                if passed and number < self.run.last_turn:  # the agent has worked since
+                    return {}
                 output = self.run.command_output(
                     number, LOG_TAIL if passed and not self.verbose else CHECK_BYTES
                 )
@@ -7233,7 +7354,9 @@ class Result:
             return {}
         about = {"path": worktree.path, "exists": worktree.exists}
         about |= present(empty_submodules=self.run.record.empty_submodules)
-        details = {key: self.changes.get(key) for key in ("changes_error", "kept", "left_out")}
+        details = {
+            key: self.changes.get(key) for key in ("changes_error", "kept", "left_out", "not_work")
+        }
         if self.run.outcome and not self.changes:
             details["changes_error"] = "Its changes were never measured; see them with diff."
         return {"worktree": about, **details}
@@ -7338,7 +7461,8 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
 @Operation(
     "run",
     "run",
-    "Start a coding agent in the background; returns its pid. It sees only the prompt. For "
+    "Start a coding agent in the background; returns its pid. It sees only the prompt, "
+    "and outlives this client. For "
     "parallel work start several, each with a worktree if they edit, then wait for all. Give "
     "verify whenever a command can check the work. Start a pipeline's runs at once: after, "
     "follow_up and review wait for runs that are still going.",
@@ -7369,11 +7493,16 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param(
         "follow_up",
         "pid",
-        "Run to continue; any model may take over.",
+        "Run to continue, with its settings; any model may take over.",
         never_empty=True,
     ),
     Param("review", "pid", "Run whose diff a new read-only agent reviews.", never_empty=True),
-    Param("access", "text", "Default full: no approvals, no sandbox.", choices=ACCESS_LEVELS),
+    Param(
+        "access",
+        "text",
+        "Default full: no approvals. Below that, most agents run no commands.",
+        choices=ACCESS_LEVELS,
+    ),
     Param("worktree", "flag", "Work in a private copy; apply it later."),
     Param("base", "text", "Start the worktree clean, at this commit.", never_empty=True),
     Param("interrupt", "flag", "With follow_up: stop that run now, to steer it."),
@@ -8199,7 +8328,11 @@ WORKTREE_ACTIONS = {
     Param("stat", "flag", "diff: no patch."),
     Param("markers", "flag", "apply: write conflict markers."),
     Param("branch", "text", "apply: to this new branch."),
-    Param("force", "flag", "apply: remove kept. discard: lose left_out."),
+    Param(
+        "force",
+        "flag",
+        "apply: also remove user edits listed as kept. discard: lose files listed as left_out.",
+    ),
     Param("pids", "pids"),
     Param("landed", "flag", "discard: all with nothing to apply."),
     strict=True,  # a misspelt `branch` must not mean the user's files
@@ -9844,13 +9977,13 @@ class Screen:
     def line(self, text: str, colour: str = "") -> None:
         self.write(self.paint(text, colour) + "\n")
 
-    def wrapped(self, head: str, text: str) -> None:
+    def wrapped(self, head: str, text: str, colour: str = "") -> None:
         import textwrap
 
         width, indent = max(min(self.size()[0], 100) - 1, len(head) + 20), " " * len(head)
         options: Json = {"break_on_hyphens": False, "break_long_words": False}
         lines = textwrap.wrap(text, width, initial_indent=head, subsequent_indent=indent, **options)
-        self.line("\n".join(lines) or head.rstrip())
+        self.line("\n".join(lines) or head.rstrip(), colour)
 
     def layout(self, rows: list[list[str]]) -> list[str]:
         """Align rows. On a narrow screen the widest columns give way; statuses get a colour."""
@@ -9926,6 +10059,10 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
 def show_worktree(notes: Screen, result: Json) -> None:
     pid, changes = result["pid"], result.get("changes", [])
     show_changes(notes, {**result, "changes": changes[:20]})
+    if "not_work" in result:
+        notes.wrapped(
+            "  ", f"Not the agent's work: {shorten(', '.join(result['not_work']), 200)}", "dim"
+        )
     if empty := result["worktree"].get("empty_submodules"):
         notes.line(f"These submodules were empty in its worktree: {', '.join(empty)}", "running")
     count = result.get("changes_error") or f"Its worktree had {counted(len(changes), 'change')}."
