@@ -247,6 +247,10 @@ def clip(value: Any, text_limit: int = sys.maxsize, depth: int = 50) -> Any:
     return value
 
 
+def is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?", text.strip()))
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
@@ -574,6 +578,8 @@ MARKER_VARIABLE = "AI_CLI_RUN"
 ACCESS_LEVELS = ("read-only", "edit", "full")  # from least to most
 GRACE_SECONDS = 3  # between TERM and KILL
 HAS_PROC = sys.platform == "linux"
+HAS_SHEBANG = sys.platform != "win32"  # a script can name its interpreter on its first line
+INSTALL_MARK = "Made by ai-cli install."  # tells our programs from others of the same name
 UNINTERRUPTED: set[int] = set()  # the blocks under way that an exit must not cut short
 
 
@@ -694,6 +700,20 @@ if sys.platform == "win32":
     def job_limits() -> Any:
         size = 144 if sys.maxsize > 2**32 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
         return (wintypes.DWORD * (size // 4))()  # item 4 has the flags
+
+    def shell_line(argv: list[str]) -> str:
+        import subprocess
+
+        return subprocess.list2cmdline(argv)
+
+    def command_file(name: str, argv: list[str]) -> tuple[str, bytes]:
+        """The name and text of a program that runs `argv` with its own arguments added."""
+        words = " ".join(f'"{word}"'.replace("%", "%%") for word in argv)
+        text = f"@rem {INSTALL_MARK}\r\n@{words} %*\r\n"
+        try:
+            return f"{name}.cmd", text.encode("oem")
+        except UnicodeEncodeError:
+            raise Error(f"A batch file cannot spell {words}; use plainer paths.") from None
 
     def dies_with_client() -> bool:
         """Whether we were kept in a job that may kill its processes when its owner closes it."""
@@ -884,6 +904,15 @@ else:
         import subprocess
 
         return subprocess.Popen(argv, start_new_session=True, **options)
+
+    def shell_line(argv: list[str]) -> str:
+        import shlex
+
+        return shlex.join(argv)
+
+    def command_file(name: str, argv: list[str]) -> tuple[str, bytes]:
+        """The name and text of a program that runs `argv` with its own arguments added."""
+        return name, os.fsencode(f'#!/bin/sh\n# {INSTALL_MARK}\nexec {shell_line(argv)} "$@"\n')
 
     def dies_with_client() -> bool:
         return False
@@ -1179,6 +1208,15 @@ def file_size(path: str) -> int:
         return 0
 
 
+def file_stamp(path: str) -> tuple[int, ...]:
+    """It changes whenever the file does."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return ()
+    return status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode
+
+
 def append_file(path: str, data: bytes = b"") -> None:
     with open(path, "ab", opener=open_private) as file:
         file.write(data)
@@ -1306,6 +1344,20 @@ def find_program(name: str, folders: Iterable[str]) -> str | None:
             if is_program(path):
                 return path
     return None
+
+
+def hand_over_terminal(argv: list[str], env: dict[str, str], cwd: str) -> int:
+    """Run a program that talks to the user, and return its exit code. Ctrl-C is its own."""
+    import subprocess
+
+    signal.signal(signal.SIGINT, lambda *_: None)
+    code = subprocess.call(safe_command(argv), env=env, cwd=cwd)
+    return code if code >= 0 else 128 - code
+
+
+def lasting_python() -> str:
+    """This interpreter, and not a link to it in a virtual environment, which may be thrown away."""
+    return os.path.realpath(getattr(sys, "_base_executable", "") or sys.executable)
 
 
 def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, bytes, str]:
@@ -1767,6 +1819,7 @@ class Agent:
     variable = ""  # names its program, if that is not NAME_CLI_NAME
     stands_in_for = ""  # an agent whose models come here if that is not installed
     reopen = ""  # the word before a session's id that opens it in the CLI's own interface
+    register = ""  # its command to add us as an MCP server, before our own command
     has_sessions = False
     can_fork = False
     always_forks = False
@@ -1938,6 +1991,7 @@ class Claude(Agent):
     scale = ("low", "medium", "high", "xhigh", "max")
     has_sessions = can_fork = always_forks = True
     reopen = "--resume"
+    register = "claude mcp add -s user ai-cli --"
     LOGIN_SETTINGS = r"apiKeyHelper|aws\w+|gcp\w+|forceLogin\w+|model\w*"
 
     def arguments(self, launch: Launch) -> list[str]:
@@ -2094,6 +2148,7 @@ class Codex(Agent):
     }
     models = tuple(top_effort)
     reopen = "resume"
+    register = "codex mcp add ai-cli --"
     package, login = "@openai/codex", "codex login"
     oldest = "0.148.0"
 
@@ -2211,6 +2266,7 @@ class Gemini(Agent):
         *("gemini-3.1-pro-preview-customtools", "gemini-3-flash-preview", "gemini-2.5-pro"),
     )
     reopen = "--resume"
+    register = "gemini mcp add -s user ai-cli"
     package, login = "@google/gemini-cli", "gemini"
     oldest = "0.61.0"
     levels = ACCESS_LEVELS
@@ -2422,6 +2478,7 @@ class OpenCode(Agent):
     models = ("opencode",)
     package, login = "opencode-ai", "opencode auth login"
     oldest, upgrade = "1.18.3", "opencode upgrade"
+    register = "opencode mcp add ai-cli --"
     rejection = r"opencode run \[message"  # it prints only its help
     levels = ACCESS_LEVELS
     has_sessions = can_fork = folder_bound = True
@@ -3195,6 +3252,8 @@ def config_path() -> str:
 class Config:
     """The config file. Its entries are checked when used, so a bad one breaks nothing else."""
 
+    KEYS = {"model_aliases": dict, "agents": dict, "projects": dict, "default_model": str}
+
     def __init__(self, path: str = "", data: Json | None = None) -> None:
         """A supervisor is given the `data`, so that no later edit can break its run."""
         self.path = path or config_path()
@@ -3202,12 +3261,10 @@ class Config:
         self.data = data if data is not None else self.load() if exists else {}
         self.user_aliases: Json = self.data.get("model_aliases", {})
         self.agents: Json = self.data.get("agents", {})
+        self.default_model: str = self.data.get("default_model", "").strip()
 
     def load(self) -> Json:
-        text, sections = (
-            read_text(self.path, "config file"),
-            ("model_aliases", "agents", "projects"),
-        )
+        text = read_text(self.path, "config file")
         try:
             data = parse_json(text)
         except ValueError as error:
@@ -3215,11 +3272,12 @@ class Config:
         if not isinstance(data, dict):
             raise Error(f"The config file {self.path} must hold an object, such as {{}}.")
         for key, value in data.items():
-            if key not in sections:
-                hint = suggestion(key, sections, f"use {', '.join(sections)}.")
+            if key not in self.KEYS:
+                hint = suggestion(key, self.KEYS, f"use {', '.join(self.KEYS)}.")
                 raise Error(f"The config file {self.path} has the unknown key {quote(key)}; {hint}")
-            if not isinstance(value, dict):
-                raise Error(f"In the config file {self.path}, {key} must be an object.")
+            if not isinstance(value, self.KEYS[key]):
+                shape = "an object" if self.KEYS[key] is dict else 'a name, such as "sonnet"'
+                raise Error(f"In the config file {self.path}, {key} must be {shape}.")
         return data
 
     @classmethod
@@ -3361,8 +3419,8 @@ class Config:
         for name in self.aliases:
             try:
                 listed.append(self.alias(name))
-            except Error as error:
-                errors.append(str(error))
+            except Error as error:  # a built-in one fails only through its agent's entry
+                errors += [str(error)] if name in self.user_aliases else []
         return {"aliases": listed, **present(errors=errors)}
 
     def fallback_of(self, model: str) -> list[str]:
@@ -3407,7 +3465,6 @@ OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose 
 BATCH_BYTES, BATCH_LINES = 64 * 1024, 500  # of log, between two looks at the run
 LONGEST_LOGS = 2048 * MB
 KEY_STEM = LONGEST_NAME - 33  # what is kept of a key that needs a hash
-KNOWN_FOLDERS: dict[tuple[str, int], str] = {}  # spares a server the search for a pid
 BOOKMARKS: dict[object, tuple[int, int]] = {}  # for each paged answer: an offset, and its byte
 
 
@@ -3450,7 +3507,7 @@ class Step(Turn):
 
     kind = ""  # agent, setup or verify
     command = ""
-    cause = ""  # why an agent is started again: retry or fallback
+    cause = ""  # why an agent is started again: retry, fallback or handoff
     # Once it has ended, in a run that has other steps:
     status = ""
     session_id = ""
@@ -3468,6 +3525,7 @@ class RunRecord(Turn):
     marker = ""  # see Marker
     access = ""
     title = ""  # the prompt's first words
+    name = ""  # the user's label, which its follow-ups share
     start_time = ""
     work_folder = ""  # as the user knows it
     key = ""  # its name in the store
@@ -3682,6 +3740,11 @@ class Run:
         return Run.at(self.record.follows)
 
 
+def pid_in(address: str) -> int:
+    found = re.search(r"/(\d{1,18})/", address)
+    return int(found[1]) if found else 0
+
+
 def step_file(name: str, number: int) -> str:
     """The first step has the plain names, such as stdout.log. The next has stdout.1.log."""
     return name.replace(".", f".{number}.") if number else name
@@ -3697,14 +3760,22 @@ def pid_folders(pid: int) -> Iterator[str]:
     return (folder for folder in folders if os.access(folder, os.F_OK))
 
 
+def index_run(run: Run) -> None:
+    """Note which work folder has a pid. It only spares a search, so it may be missing or stale."""
+    with suppress(OSError):
+        key = os.path.basename(os.path.dirname(run.folder))
+        replace_file(os.path.join(make_folder(state_path("pids")), str(run.pid)), key.encode())
+
+
 def find_run(pid: int) -> Run:
-    key = (state_path(), pid)
-    if known := Run.load(KNOWN_FOLDERS.get(key, "")):
+    key = read_bytes(state_path("pids", str(pid))).decode(errors="replace")
+    if re.fullmatch(r"[\w.-]+", key) and (known := Run.load(state_path("cwds", key, str(pid)))):
         return known
     folders = list(pid_folders(pid))
     if runs := [run for run in map(Run.load, folders) if run]:
         newest = max(runs, key=lambda run: run.record.start_time)  # the npm tool reuses pids
-        KNOWN_FOLDERS[key] = newest.folder
+        if newest.id and not is_foreign(os.path.realpath(state_path())):
+            index_run(newest)
         return newest
     if folders and os.path.exists(os.path.join(folders[0], "meta.json")):
         raise Error(f"The record of run {pid} is damaged; its logs are still in {folders[0]}.")
@@ -3720,6 +3791,19 @@ def run_folders(prefix: str = "") -> Iterator[str]:
 
 def oldest_first(runs: Iterable[Run | None]) -> list[Run]:
     return sorted(filter(None, runs), key=lambda run: (run.record.start_time, run.pid))
+
+
+def is_here(run: Run) -> bool:
+    return is_within(os.path.realpath(run.record.work_folder), os.path.realpath(absolute(".")))
+
+
+def runs_here() -> list[Run]:
+    """The runs in the current folder and in those under it."""
+    prefix = spell(os.path.realpath(absolute(".")))[:KEY_STEM]
+    runs = oldest_first(map(Run.load, run_folders(prefix)))
+    one_of_each = {run.record.work_folder: run for run in runs}
+    inside = {folder for folder, run in one_of_each.items() if is_here(run)}
+    return [run for run in runs if run.record.work_folder in inside]
 
 
 def tickets() -> Iterator[tuple[str, Run | None]]:
@@ -4088,6 +4172,7 @@ def remove_run(run: Run) -> bool:
         if not (current := Run.load(run.folder)) or current.id != run.id:
             return False
         rename(run.folder, trash)
+        remove_file(state_path("pids", str(run.pid)))
         if session_id and not any(session_runs(session_id)):
             remove_file(session_path(session_id))
     remove_folder(trash)
@@ -4728,10 +4813,7 @@ class Swap:
         self.merge = Merge(self.vault, before, after, self.read(differing(before, after)))
 
     def stamp(self, path: str) -> tuple[int, ...]:
-        if not is_file(full := self.checkout.full(path)) or not self.checkout.holds(path):
-            return ()
-        status = os.lstat(full)
-        return status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode
+        return file_stamp(self.checkout.full(path)) if self.checkout.holds(path) else ()
 
     def read(self, paths: Sequence[str]) -> Files:
         """Stamps come first, so that an edit saved from now on is noticed."""
@@ -4877,6 +4959,7 @@ class WorktreeState(Record):
     by_products: list[dict[str, list[str]]] = []  # for each command: two versions of what it wrote
     applies: list[Json] = []  # each is an Applied; oldest first
     swap = ""  # the id of the last journal that was carried through
+    branched: Json = {}  # the seal of the work that was last put on a branch
 
 
 class Journal(Record):
@@ -4885,6 +4968,15 @@ class Journal(Record):
     was: Files = {}
     wrote: Files = {}
     permissions: dict[str, int] = {}
+
+
+class Tally(Record):
+    """What is left to apply, kept so that a list of runs need not ask git about each worktree."""
+
+    files = 0  # that are pending
+    state = ""  # waiting, applied or branched; nothing if there is no work
+    places: list[str] = []  # the user's files that were applied to
+    seal: Json = {}  # of the times and sizes of all that it was worked out from
 
 
 class Pending:
@@ -5144,6 +5236,31 @@ def find_pending(
     return Pending(work, base, before)
 
 
+def seal_of(files: Files) -> Json:
+    return sealed({}, compact(sorted(files.items())))
+
+
+def tally_seal(worktree: Worktree, places: list[str]) -> Json:
+    paths = [worktree.vault.path("state.json"), worktree.vault.path("work.json")]
+    paths += [os.path.join(worktree.root, place) for place in places]
+    return sealed({}, compact(list(map(file_stamp, paths))))
+
+
+def note_tally(worktree: Worktree, pending: Pending, changes: list[Json]) -> Tally:
+    tally, applies = Tally(), worktree.applies
+    if worktree.state.branched == seal_of(pending.after):
+        tally.state = "branched"
+    elif changes:
+        tally.state, tally.files = "waiting", len(changes)
+    elif applies and differing(pending.work.start, pending.after):
+        tally.state = "applied"
+    tally.places = sorted({place for applied in applies for place in applied.wrote})
+    tally.seal = tally_seal(worktree, tally.places)
+    with suppress(OSError):
+        replace_file(worktree.vault.path("tally.json"), tally.encode())
+    return tally
+
+
 def record_changes(run: Run) -> None:
     """Measure what an ended run's worktree holds, once, so that its result never changes."""
     if not (worktree := Worktree.of(run)):
@@ -5155,10 +5272,10 @@ def record_changes(run: Run) -> None:
         # Saved in case someone deletes the checkout by hand.
         replace_file(worktree.vault.path("work.json"), work.encode())
         pending = find_pending(worktree, work)
-        found: Json = {"changes": worktree.vault.changes(pending.before, pending.after)}
-        found.update(
-            kept=pending.kept[:20], left_out=work.left_out[:20], not_work=work.excluded[:20]
-        )
+        changes = worktree.vault.changes(pending.before, pending.after)
+        note_tally(worktree, pending, changes)
+        found: Json = {"changes": changes, "kept": pending.kept[:20]}
+        found |= {"left_out": work.left_out[:20], "not_work": work.excluded[:20]}
     except (Error, OSError) as error:
         found = {"changes_error": explain(error)}
     with suppress(OSError):
@@ -5282,6 +5399,16 @@ def holding(worktree: Worktree) -> Iterator[Worktree]:
         yield worktree
 
 
+def find_tally(worktree: Worktree) -> Tally:
+    """It is worked out again after an apply or an undo, or if the user changed what was applied."""
+    tally = Tally(parse_object(read_bytes(worktree.vault.path("tally.json"))))
+    if tally.seal == tally_seal(worktree, tally.places) or not worktree.has_work:
+        return tally
+    with holding(worktree):
+        pending = find_pending(worktree, measure(worktree))
+        return note_tally(worktree, pending, worktree.vault.changes(pending.before, pending.after))
+
+
 # --- Landing on a branch ---
 
 
@@ -5305,6 +5432,9 @@ def make_branch(worktree: Worktree, name: str, message: str) -> Pending:
     if not (commit := commit_files(worktree, parent, files, message)) or commit == work.fork:
         raise Error("The run has changed nothing, so there is no branch to make; discard it.")
     git("update-ref", "-m", "ai-cli apply", ref, commit, "")
+    worktree.state.branched = seal_of(work.files)
+    with suppress(OSError):  # the branch is made, and this only tells `ps` so
+        worktree.save()
     return pending
 
 
@@ -5623,6 +5753,7 @@ DIGEST_CHARS = 24_000
 REVIEW_DIFF_BYTES = 200_000
 AFTER_CHARS = 100_000  # for all the answers together
 CHECK_BYTES = 4000  # of a failed command's output
+LAST = "last"  # in the shell, the newest run
 HANDOFF_PROMPT = """\
 You are taking over work from an earlier session, whose own history you cannot see. This is a \
 digest of it, oldest first. The files are as that session left them unless it worked elsewhere.
@@ -5833,6 +5964,7 @@ class Plan:
         # A bare session brings its agent, access and worktree; the rest comes only with a pid.
         by_pid = self.source and "session_id" not in arguments
         self.carried = self.source.record if self.source and by_pid else RunRecord()
+        self.model = arguments.get("model", "" if self.source else self.config.default_model)
         self.folder = self.find_folder()
         self.prompt = self.read_prompt()
         self.choose_access()
@@ -5840,6 +5972,7 @@ class Plan:
         self.choose_worktree()
         self.choose_commands()
         self.choose_fallback()
+        self.choose_name()
 
     def find_source(self) -> Run | None:
         """The stored run that this one continues or reviews."""
@@ -5919,7 +6052,7 @@ class Plan:
         self.record.marker = f"{access}:{deepest}:{'.'.join([*parent.ids, new_id()])}"
 
     def choose_model(self) -> Choice:
-        config, requested = self.config, self.given.get("model", "")
+        config, requested = self.config, self.model
         if self.source and not requested:  # as it was resolved then, whatever the alias means today
             choice = Choice(turn_with(self.source, self.given.get("session_id", "")).dump())
             choice.resolved_model = (
@@ -5999,7 +6132,7 @@ class Plan:
         record.attempts = self.given.get("attempts") or self.carried.attempts or 3
 
     def choose_fallback(self) -> None:
-        names = self.given.get("fallback") or self.config.fallback_of(self.given.get("model", ""))
+        names = self.given.get("fallback") or self.config.fallback_of(self.model)
         choices = [self.config.choose(name) for name in re.findall(r"[^\s,]+", ",".join(names))]
         for choice in choices:
             self.check_agent(choice)
@@ -6009,6 +6142,14 @@ class Plan:
                     self.check_agent(choice)
                     choices.append(choice)
         self.record.fallback = [choice.dump() for choice in choices]
+
+    def choose_name(self) -> None:
+        name = self.given.get("name", "" if self.reviewing else self.carried.name).strip()
+        if name == LAST or is_number(name):
+            raise UsageError(f"The name {quote(name)} would be taken for a run; choose a word.")
+        if name.startswith("-") or not name.isprintable() or len(name) > 100:
+            raise UsageError(f"{quote(name)} cannot be a name; use a short line with no - first.")
+        self.record.name = name
 
     def refuse_deadlock(self) -> None:
         record, enclosing = self.record, Marker(self.record.marker).ids
@@ -6124,6 +6265,20 @@ class Planner:
         """A handoff from the run itself."""
         return self.turn(self.spares.pop(0), self.correction, True, run, cause="fallback")
 
+    def unsaved_source(self, failed: Step) -> Run | None:
+        """The run whose session a first turn could not open, if that run was itself cut short.
+
+        Some CLIs name a session at once, but save it only when the model has replied.
+        """
+        if failed.cause or not failed.resumes or self.job.session_id:
+            return None
+        source = next(reversed(lineage(self.record.follows)), None)
+        return source if source and (ended := settle(source)) and ended.failed else None
+
+    def handoff(self, source: Run) -> Stride:
+        self.record.handoff_from = source.pid
+        return self.turn(self.record, "", True, source, cause="handoff")
+
     def setup_command(self) -> str:
         """The one that was given or, for a checkout that has not been prepared, the usual one."""
         if not self.worktree or self.record.access != "full":
@@ -6161,7 +6316,7 @@ class Planner:
         launch.fork = not cause and (agent.always_forks or (agent.can_fork and not asked))
         problem = session_problem(agent, launch, source)
         is_other = source and (
-            turn_with(source, asked).agent != choice.agent or cause == "fallback"
+            turn_with(source, asked).agent != choice.agent or cause in ("fallback", "handoff")
         )
         if source and (is_other or (problem and not asked)):
             text = f"{self.request}\n\n{text}".strip() if cause else text  # a digest abridges it
@@ -6293,7 +6448,7 @@ def obstacles(job: Job, record: RunRecord, earlier: Iterable[Run]) -> list[Run]:
 def broken_dependency(job: Job, record: RunRecord) -> Outcome | None:
     """The outcome of a run that is not going to start, because of one that it waits for."""
     for address, run in awaited(job, record):
-        pid = address.split("/")[1]
+        pid = pid_in(address)
         if not run:
             return failure("dependency", f"Run {pid} was deleted, so this one did not start.", None)
         if (ended := settle(run)) and ended.failed:
@@ -6370,17 +6525,9 @@ BOOTSTRAP = (
 
 def interpreter(entry: Callable[..., None], *arguments: str) -> list[str]:
     """The command that calls a function of ours, with this module and a job on its stdin."""
-    python = os.path.realpath(sys.executable)  # a throwaway virtual environment may not last
     flags = ["-I", "-S", f"-Xutf8={sys.flags.utf8_mode}"]  # no module of the user's is imported
-    return [
-        python,
-        *flags,
-        "-c",
-        BOOTSTRAP,
-        sys.implementation.cache_tag,
-        entry.__name__,
-        *arguments,
-    ]
+    tag = sys.implementation.cache_tag
+    return [lasting_python(), *flags, "-c", BOOTSTRAP, tag, entry.__name__, *arguments]
 
 
 def start_supervisor(job: Job) -> Run:
@@ -6408,9 +6555,7 @@ def start_supervisor(job: Job) -> Run:
             said += line
     reap_detached(process)
     if "folder" in (reply := parse_object(line)):
-        run = Run(reply["folder"], RunRecord(reply["record"]))
-        KNOWN_FOLDERS[root, run.pid] = run.folder
-        return run
+        return Run(reply["folder"], RunRecord(reply["record"]))
     words = one_line(said.decode(errors="replace")[-500:], 500) or "it was killed"
     raise Error(reply.get("error") or f"The run's supervisor did not start: {words}")
 
@@ -6819,6 +6964,7 @@ class Supervisor:
             self.planner.worktree.note_run(run)
         self.write_meta()
         replace_file(run.path("run.json"), run.record.encode())
+        index_run(run)
         with open(run.path("stderr.log"), "ab") as errors:
             os.dup2(errors.fileno(), 2)
         self.runner = Runner(run, self.lock)
@@ -6893,6 +7039,9 @@ class Supervisor:
             outcome = self.perform(stride)
             if outcome.kind in FALLBACK_KINDS and planner.spares:
                 stride = planner.fallback(self.as_stored())
+                continue
+            if outcome.kind == "session" and (source := planner.unsaved_source(stride.step)):
+                stride = planner.handoff(source)
                 continue
             if outcome.failed:
                 return outcome
@@ -7111,8 +7260,8 @@ class Param:
         "flag": ({"type": "boolean"}, "true or false", ""),
         "number": ({"type": "number"}, "a number", "N"),
         "whole": ({"type": "number"}, "a whole number", "N"),
-        "pid": ({"type": "number"}, "the pid of a run", "PID"),
-        "pids": ({"type": "array", "items": {"type": "number"}}, "a list of pids", "PID"),
+        "pid": ({"type": "number"}, "the pid of a run", "RUN"),
+        "pids": ({"type": "array", "items": {"type": "number"}}, "a list of pids", "RUN"),
     }
 
     def __init__(
@@ -7198,8 +7347,21 @@ class Param:
     def wanted(self) -> str:
         (low, high), words = self.within, str(self.KINDS[self.kind][1])
         if self.kind not in ("number", "whole"):
-            return words
+            return f"one of {', '.join(self.choices)}" if self.choices else words
         return f"{words} from {low:g} " + (f"to {high:g}" if high < 2**53 else "up")
+
+
+def checked(params: Iterable[Param], given: Json, side: str) -> Json:
+    """The arguments that were given, as a handler gets them. `side` is "mcp" or "shell"."""
+    arguments = {}
+    for param in params:
+        label = param.flags[0] if side == "shell" else param.name
+        value = param.check(given.get(param.name), label, lenient=side != "shell")
+        if value is not None:
+            arguments[param.name] = value
+        elif param.required:
+            raise UsageError(f"{label} is missing; give {param.wanted()}.")
+    return arguments
 
 
 class Operation:
@@ -7236,20 +7398,12 @@ class Operation:
                 meant = next((p.name for p in params.values() if flag in p.flags), name[:50])
                 hint = suggestion(meant, params, "leave it out.")
                 raise UsageError(f"{self.tool} has no argument {quote(name)}; {hint}")
-        arguments = {}
-        for name, param in params.items():
-            label = param.flags[0] if side == "shell" else name
-            value = param.check(given.get(name), label, lenient=side != "shell")
-            if value is not None:
-                arguments[name] = value
-            elif param.required:
-                raise UsageError(f"{label} is missing; give {param.wanted()}.")
-        return self.handler(call, arguments)
+        return self.handler(call, checked(params.values(), given, side))
 
 
 OPERATIONS: list[Operation] = []
-PID = Param("pid", "pid", flags="PID", required=True, never_empty=True)
-PIDS = Param("pids", "pids", flags="PID...", required=True)
+PID = Param("pid", "pid", flags="RUN", required=True, never_empty=True)
+PIDS = Param("pids", "pids", flags="RUN...", required=True)
 VERBOSE = Param("verbose", "flag", "Add the prompt and tool calls.")
 ANY = Param("any", "flag", "Return as soon as one has ended.")
 
@@ -7313,10 +7467,11 @@ class Result:
     def details(self) -> Json:
         run, facts = self.run, self.facts
         return present(
+            name=run.record.name,
             verify=self.verdict(),
             steps=len(self.steps) > 1
             and [self.describe_step(n) for n in range(len(self.steps))][-50:],
-            usage=total_usage([*facts.earlier_usage.values(), facts.usage]),
+            usage=total_usage(facts),
             api_key_source=facts.api_key,
             access=run.marker.access != "full" and run.marker.access,
             denied_tools=facts.denied,
@@ -7416,9 +7571,9 @@ class Result:
         return {"pid": self.run.pid, "status": self.run.status, "truncated": True}
 
 
-def total_usage(parts: list[Json]) -> Json:
+def total_usage(facts: Facts) -> Json:
     """A cost that only some of the steps know would be too low, so it is left out."""
-    parts = [part for part in parts if part]
+    parts = [part for part in (*facts.earlier_usage.values(), facts.usage) if part]
     keys = [key for key in (parts[0] if parts else ()) if all(key in part for part in parts)]
     return {key: round(sum(part[key] for part in parts), 8) for key in keys}
 
@@ -7478,12 +7633,19 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param(
         "model",
         "text",
-        "Picks the agent too; default Claude.",
+        "Picks the agent too.",
         "--model -m",
-        shell_about="A model or alias from `ai-cli models`. It picks the agent; default Claude.",
+        shell_about="A model or alias from `ai-cli models`. It picks the agent too. "
+        "Default: the config's default_model, or else Claude.",
     ),
     Param("reasoning_effort", "text", "low, medium, high, xhigh, max..."),
     Param("session_id", "text", "Continue this session."),
+    Param(
+        "name",
+        "text",
+        "A label.",
+        shell_about="A label for the run and its follow-ups, which goes wherever a pid does.",
+    ),
     Param(
         "wait",
         "flag",
@@ -7574,54 +7736,94 @@ def start_run(call: Call, arguments: Json) -> Json:
     "ps",
     "List runs, oldest first.",
     Param("all", "flag", "From every folder.", only="mcp"),
+    Param("here", "flag", "Only the runs under this folder.", only="shell"),
+    Param(
+        "status",
+        "text",
+        "A queued run counts as running too.",
+        choices=("running", "queued", "completed", "failed"),
+        only="shell",
+    ),
+    Param("quiet", "flag", "Print just the pids.", "--quiet -q", only="shell"),
+    shell_about="List runs, with their cost and the work that is waiting to be applied.",
     readOnly=True,
 )
 def list_runs(call: Call, arguments: Json) -> list[Json]:
-    if call.own_runs is None or arguments.get("all"):
-        runs = oldest_first(map(Run.load, run_folders()))
-    else:
-        found = {run.folder: run for run in [*own_runs(call), *runs_under_our_folder()]}
-        runs = oldest_first(found.values())
-    rows = []
-    for run in reversed(runs):
+    runs = []
+    for run in runs_to_list(call, arguments):
         with suppress(UnknownRun):
-            rows.append(list_row(run))
-    rows.sort(key=lambda row: row["status"] != "running")  # the last to be left out
+            settle(run)
+            runs.append(run)
+    keepers = set() if arguments.get("quiet") else keepers_of_work(runs)
+    if status := arguments.get("status"):
+        runs = [run for run in runs if status in (run.status, is_queued(run) and "queued")]
+    runs.reverse()
+    runs.sort(key=lambda run: bool(run.outcome))  # those that are going are the last to be left out
+    most = len(runs) if call.room is None else call.room // 100
+    rows = [list_row(run) | (work_row(run) if run in keepers else {}) for run in runs[:most]]
 
     def newest(count: int) -> list[Json]:
         kept = sorted(rows[:count], key=lambda row: (row["startTime"], row["pid"]))
-        omitted = present(older_runs_omitted=len(rows) - count)
+        omitted = present(older_runs_omitted=len(runs) - count)
         return [{**row, **omitted} for row in kept[:1]] + kept[1:]
 
-    return call.fit(newest, len(rows) if call.room is None else min(len(rows), call.room // 100))
+    return call.fit(newest, len(rows))
+
+
+def runs_to_list(call: Call, arguments: Json) -> list[Run]:
+    if arguments.get("here"):
+        return runs_here()
+    if call.own_runs is None or arguments.get("all"):
+        return oldest_first(map(Run.load, run_folders()))
+    found = own_runs(call)
+    with suppress(Error):  # the server's folder may have been deleted
+        found += runs_here()
+    return oldest_first({run.folder: run for run in found}.values())
 
 
 def own_runs(call: Call) -> list[Run]:
     return oldest_first(map(Run.at, list((call.own_runs or {}).values())))
 
 
-def runs_under_our_folder() -> Iterator[Run]:
-    with suppress(FileNotFoundError):
-        here = os.path.realpath(os.getcwd())
-        for run in filter(None, map(Run.load, run_folders(spell(here)[:KEY_STEM]))):
-            if is_within(os.path.realpath(run.record.work_folder), here):
-                yield run
+def is_queued(run: Run) -> bool:
+    return not run.outcome and run.has("queued")
+
+
+def keepers_of_work(runs: list[Run]) -> set[Run]:
+    """A worktree's work is listed once: with its newest run that is no review, once that ends."""
+    in_worktrees = [run for run in runs if run.record.worktree]
+    in_worktrees.sort(key=lambda run: not run.record.reviews)
+    newest = {pick(run.record.worktree, str, "id"): run for run in in_worktrees}
+    return {run for run in newest.values() if run.outcome}
 
 
 def list_row(run: Run) -> Json:
-    settle(run)
-    status = run.status
+    record = run.record
     return {
         "pid": run.pid,
-        "agent": run.record.agent,
-        "status": status,
-        "model": run.record.model or None,
-        "workFolder": run.record.work_folder,
-        "startTime": run.record.start_time,
-        "prompt": run.record.title or one_line(run.record.prompt, 60),
-        **present(queued=status == "running" and run.has("queued")),
-        **present(error_kind=run.outcome and run.outcome.kind),
-    }
+        "agent": record.agent,
+        "status": run.status,
+        "model": record.model or None,
+        "workFolder": record.work_folder,
+        "startTime": record.start_time,
+        "prompt": record.title or one_line(record.prompt, 60),
+    } | present(
+        queued=is_queued(run),
+        error_kind=run.outcome and run.outcome.kind,
+        name=record.name,
+        follows=record.follows and pid_in(record.follows),
+        review_of=record.review_of,
+        after=[pid_in(address) for address in record.after],
+        cost_usd=total_usage(Facts(run.read("summary.json"))).get("cost_usd"),
+    )
+
+
+def work_row(run: Run) -> Json:
+    try:
+        tally = find_tally(Worktree(run.record.worktree))
+    except (Error, OSError):  # `diff` says why
+        return {"work": "unknown"}
+    return present(work=tally.state, unapplied_files=tally.files)
 
 
 @Operation(
@@ -7645,7 +7847,8 @@ def get_result(call: Call, arguments: Json) -> Json:
     "wait",
     "wait",
     "Wait for runs and return their results. If some have timed_out, they go on: wait again.",
-    PIDS,
+    Param("pids", "pids", required=True, only="mcp"),
+    Param("pids", "pids", flags="RUN...", only="shell"),
     Param(
         "timeout",
         "number",
@@ -7656,19 +7859,17 @@ def get_result(call: Call, arguments: Json) -> Json:
     ANY,
     VERBOSE,
     Param("check", "flag", "Exit with 1 if a run has failed.", only="shell"),
-    shell_about="Wait for runs and print their answers. Exits with 124 at the timeout, and leaves "
-    "the runs going then or on Ctrl-C.",
+    shell_about="Wait for runs and print their answers. With none named, it is all that are going "
+    "under this folder. Exits with 124 at the timeout; the runs go on then, and after Ctrl-C.",
     readOnly=True,
 )
 def wait_for_runs(call: Call, arguments: Json) -> list[Json]:
-    pids, verbose = arguments["pids"], arguments.get("verbose", False)
+    pids, verbose = arguments.get("pids", []), arguments.get("verbose", False)
     if call.room and len(pids) > 400:  # more would not fit in a reply
         raise UsageError(f"pids has {len(pids)} entries; wait for at most 400 at a time.")
     runs = {pid: find_run(pid) for pid in pids}
-    seconds, enough = (
-        (arguments["timeout"] or FOREVER) if "timeout" in arguments else call.patience(180),
-        any if arguments.get("any") else all,
-    )
+    seconds = (arguments["timeout"] or FOREVER) if "timeout" in arguments else call.patience(180)
+    enough = any if arguments.get("any") and runs else all
     ended = wait_for(call, list(runs.values()), seconds, enough)
     results = {pid: Result(run, call.room, verbose) for pid, run in runs.items()}
     return render_results(call, [results[pid] for pid in pids], timed_out=not ended)
@@ -7834,27 +8035,41 @@ def read_logs(call: Call, arguments: Json) -> Iterator[Json]:
 
 @Operation(
     "kill_process",
-    "kill",
+    "",
     "Stop a run and every process that it started.",
     PID,
     destructive=True,
 )
 def kill_run(call: Call, arguments: Json) -> Json:
-    return stop_run(find_run(arguments["pid"]))
+    return stop_runs([find_run(arguments["pid"])])[0]
 
 
-def stop_run(run: Run) -> Json:
-    if not settle(run):
+@Operation("", "kill", "Stop runs, and every process that they started.", PIDS)
+def kill_runs(call: Call, arguments: Json) -> Json | list[Json]:
+    replies = stop_runs([find_run(pid) for pid in dict.fromkeys(arguments["pids"])])
+    return replies if len(arguments["pids"]) > 1 else replies[0]
+
+
+def stop_runs(runs: list[Run]) -> list[Json]:
+    going = oldest_first(run for run in runs if not settle(run))
+    for run in going:
         if not run.id:
             raise Error(f"Run {run.pid} belongs to the npm tool; stop it with that tool's kill.")
+    for run in reversed(going):  # newest first, or a queued one would take a slot that we freed
         with suppress(FileNotFoundError):
             request_stop(run)
-        if not wait_for(Call(), [run], 5 * GRACE_SECONDS):  # even if the caller is in a hurry
-            message = "The run has been told to stop but has not yet; its supervisor may be paused."
-            return {"pid": run.pid, "status": "running", "message": message}
-        if run.outcome and run.outcome.kind == "killed":
-            message = f"The run was stopped. {KILL_LIMIT}"
-            return {"pid": run.pid, "status": "terminated", "message": message.strip()}
+    wait_for(Call(), going, 5 * GRACE_SECONDS)  # even if the caller is in a hurry
+    return [describe_stop(run, was_going=run in going) for run in runs]
+
+
+def describe_stop(run: Run, was_going: bool) -> Json:
+    """For a run that had ended, this first stops what it left running."""
+    if not run.outcome:
+        message = "The run has been told to stop but has not yet; its supervisor may be paused."
+        return {"pid": run.pid, "status": "running", "message": message}
+    if was_going and (run.outcome.kind == "killed" or run.outcome.cancels):
+        message = f"The run was stopped. {KILL_LIMIT}"
+        return {"pid": run.pid, "status": "terminated", "message": message.strip()}
     more = ", and what it left running was stopped" if stop_leftovers_of([run]) else ""
     return {
         "pid": run.pid,
@@ -7867,7 +8082,7 @@ def stop_run(run: Run) -> Json:
     "cleanup_processes",
     "cleanup",
     "Delete this server's ended runs whose results were read.",
-    Param("pids", "pids", "Delete these, read or not.", "PID..."),
+    Param("pids", "pids", "Delete these, read or not.", "RUN..."),
     Param("force", "flag", "Unread ones too."),
     Param(
         "older_than",
@@ -8164,6 +8379,8 @@ def diff_worktree(call: Call, arguments: Json) -> Json:
         pending = find_pending(worktree, measure(worktree))
         only = list(pathspecs(worktree, arguments.get("paths", [])))
         changes = worktree.vault.changes(pending.before, pending.after, only)
+        if not only:
+            note_tally(worktree, pending, changes)
         reply = {"pid": arguments["pid"]}
         reply |= present(kept=pending.kept[:20], left_out=pending.work.left_out[:20])
         if arguments.get("stat"):
@@ -8247,7 +8464,7 @@ def undo_worktree(call: Call, arguments: Json) -> Json:
     "",
     "discard",
     "Free the worktrees of runs. Their work is saved for diff, apply and follow-ups until cleanup.",
-    Param("pids", "pids", flags="PID..."),
+    Param("pids", "pids", flags="RUN..."),
     Param("landed", "flag", "All of this repository's that have nothing left to apply."),
     Param("force", "flag", "Even if some files cannot be saved."),
 )
@@ -8723,7 +8940,7 @@ class Task(Record):
 
     def poll(self, call: Call) -> Json:
         if self.status == "working" and self.is_over():
-            given = {**self.arguments, "pids": [address.split("/")[1] for address in self.runs]}
+            given = {**self.arguments, "pids": list(map(pid_in, self.runs))}
             try:
                 reply = wait_for_runs.perform(call, {**given, "timeout": 0.001})
                 self.result = tool_result(compact(reply[0] if self.is_single else reply).decode())
@@ -8734,7 +8951,7 @@ class Task(Record):
         return self.describe()
 
     def describe(self) -> Json:
-        pids = ", ".join(address.split("/")[1] for address in self.runs[:20])
+        pids = ", ".join(str(pid_in(address)) for address in self.runs[:20])
         times = {"createdAt": self.created, "lastUpdatedAt": self.updated, "ttlMs": None}
         task = {"taskId": self.id, "status": self.status, **times, "pollIntervalMs": 1000}
         if self.result:
@@ -8841,7 +9058,8 @@ def describe_models() -> str:
     aliases = [
         alias["name"] for alias in config.list_aliases()["aliases"] if alias["agent"] in installed
     ]
-    return f" Such as: {' '.join(names)}." + (f" Aliases: {' '.join(aliases)}" if aliases else "")
+    text = f" Default: {config.default_model or Claude.name}. Such as: {' '.join(names)}."
+    return text + (f" Aliases: {' '.join(aliases)}" if aliases else "")
 
 
 def describe_tool(operation: Operation) -> Json:
@@ -8916,12 +9134,7 @@ def normalize_url(given: str, variable: str) -> str:
     except ValueError:
         shown = quote(re.sub(r"(?s)[?#].*", "", re.sub(r"(?s)^(\w+://)?.*@", r"\1...@", given)))
         raise Error(f"{variable} is {shown}; write it like https://host:8047.") from None
-    segments: list[str] = []
-    for segment in path.split("/")[1:]:
-        dots = segment.lower().replace("%2e", ".")
-        if dots != ".":
-            segments = segments[:-1] if dots == ".." else [*segments, segment]
-    path = re.sub(f"(?i){MCP_PATH}$", "", "".join(f"/{s}" for s in segments).rstrip("/"))
+    path = re.sub(f"(?i){MCP_PATH}$", "", path.rstrip("/"))
     suffix = "" if port in (None, 443 if parts.scheme == "https" else 80) else f":{port}"
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{suffix}{path.rstrip('/')}"
 
@@ -8984,9 +9197,7 @@ class ProxyConfig:
     def milliseconds(self, name: str, default: int) -> int:
         variable, value = self.setting(name)
         with suppress(ValueError):
-            number = (
-                int(value, 0) if value[1:2] in tuple("xXoObB") else finite(value or str(default))
-            )
+            number = finite(value or str(default))
             if number >= 1 and number == int(number) and "_" not in value and value.isascii():
                 return min(int(number), 2**31 - 1)  # the most that every socket layer takes
         raise Error(
@@ -9907,6 +10118,7 @@ COLOURS = {
     "dim": "2",
     "bold": "1",
 }
+STATUS_COLUMN = 1  # of a table; it is never cut
 CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"  # and text direction
 
 
@@ -9951,6 +10163,16 @@ def seconds_since(stamp: str) -> float:
     return 0
 
 
+def dollars(amount: float) -> str:
+    return f"${amount:.2f}" if amount >= 0.095 else f"${amount:.3f}" if amount else ""
+
+
+def without_empty_columns(heads: str, rows: list[list[str]]) -> list[list[str]]:
+    """The heads, and then the rows."""
+    columns = [column for column in zip(heads.split(), *rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
 class Screen:
     """One output stream. Only `write` passes control characters on to a terminal."""
 
@@ -9980,27 +10202,41 @@ class Screen:
     def wrapped(self, head: str, text: str, colour: str = "") -> None:
         import textwrap
 
-        width, indent = max(min(self.size()[0], 100) - 1, len(head) + 20), " " * len(head)
+        width, indent = max(self.size()[0] - 1, len(head) + 20), " " * len(head)
         options: Json = {"break_on_hyphens": False, "break_long_words": False}
         lines = textwrap.wrap(text, width, initial_indent=head, subsequent_indent=indent, **options)
         self.line("\n".join(lines) or head.rstrip(), colour)
 
-    def layout(self, rows: list[list[str]]) -> list[str]:
-        """Align rows. On a narrow screen the widest columns give way; statuses get a colour."""
-        rows = [[harmless(" ".join(cell.split())) for cell in row] for row in rows]
+    def measure(self, rows: list[list[str]]) -> tuple[list[int], str]:
+        """The columns' widths, and the gap between them.
+
+        The last column gives way first, to a third of the screen. Then the widest others do.
+        """
         widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
-        while sum(widths) + 2 * len(widths) - 1 > self.size()[0] and max(widths) > 8:
-            widths[widths.index(max(widths))] -= 1
-        return [
-            "  ".join(
-                self.paint(fit_cells(cell, width), cell.partition(" ")[0] if index == 1 else "")
-                for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-            for row in rows
-        ]
+        room, gaps = self.size()[0] - 1, len(widths) - 1
+        if sum(widths) + 2 * gaps <= room:
+            return widths, "  "
+        *others, last = widths
+        while sum(others) + gaps + min(last, room // 3) > room:
+            wide = [n for n, width in enumerate(others) if width > 8 and n != STATUS_COLUMN]
+            if not wide:
+                break
+            others[max(wide, key=others.__getitem__)] -= 1
+        return [*others, max(min(last, room - sum(others) - gaps), 4)], " "
+
+    def layout(self, rows: list[list[str]]) -> list[str]:
+        """Align rows, and colour their statuses."""
+        rows = [[harmless(" ".join(cell.split())) for cell in row] for row in rows]
+        widths, gap = self.measure(rows)
+
+        def draw(index: int, cell: str) -> str:
+            colour = cell.partition(" ")[0] if index == STATUS_COLUMN else ""
+            return self.paint(fit_cells(cell, widths[index]), colour)
+
+        return [gap.join(itertools.starmap(draw, enumerate(row))).rstrip() for row in rows]
 
     def table(self, heads: str, rows: list[list[str]]) -> None:
-        head, *lines = self.layout([heads.split(), *rows])
+        head, *lines = self.layout(without_empty_columns(heads, rows))
         self.line(head, "dim")
         self.write("".join(f"{line}\n" for line in lines))
 
@@ -10011,23 +10247,35 @@ class Screen:
         self.write(text + "\n")
 
 
+# --- Results ---
+
+
 def status_of(result: Json) -> str:
     kind = result.get("error_kind") or dig(result, "error", "kind")
-    return "queued" if result.get("queued") else result["status"] + (f" ({kind})" if kind else "")
+    if result.get("queued"):
+        return "queued"
+    return str(result["status"]) + (f" ({kind})" if kind and kind != result.get("kind") else "")
+
+
+def model_of(result: Json) -> str:
+    return str(result.get("model") or result["agent"])
+
+
+def time_of(result: Json) -> str:
+    return brief_duration(pick(result, float, "duration_sec")) if "duration_sec" in result else ""
 
 
 def headline(result: Json) -> str:
     usage = pick(result, dict, "usage")
     parts = [
-        f"{result['pid']} {result.get('model') or result['agent']} {status_of(result)}",
-        brief_duration(pick(result, float, "duration_sec")) if "duration_sec" in result else "",
+        f"{result['pid']} {model_of(result)} {status_of(result)}",
+        result.get("name", ""),
+        time_of(result),
         f"{usage.get('input_tokens')} tokens in, {usage.get('output_tokens')} out" if usage else "",
         f"${pick(usage, float, 'cost_usd'):.4f}" if "cost_usd" in usage else "",
         "still going at the timeout" if result.get("timed_out") else "",
         {True: "verified", False: "not verified"}.get(dig(result, "verify", "passed"), ""),
-        f"paid by {result['api_key_source']}" if "api_key_source" in result else "",
         f"retrying: {result['retrying']}" if "retrying" in result else result.get("doing", ""),
-        result.get("warning", ""),
         "has background work" if "background_tasks" in result or "wakes_at" in result else "",
     ]
     return " · ".join(filter(None, parts))
@@ -10036,9 +10284,8 @@ def headline(result: Json) -> str:
 def show_result(out: Screen, notes: Screen, result: Json) -> None:
     """The answer goes to `out` and all else to `notes`, so that the answer can be piped alone."""
     if "prompt" in result:
-        notes.line(
-            f"In {result['workFolder']} at {result['startTime']}:\n> {result['prompt']}", "dim"
-        )
+        place = f"In {result['workFolder']} at {result['startTime']}"
+        notes.line(f"{place}:\n> {result['prompt']}", "dim")
     for tool in pick(result, list, "agentOutput", "tools"):
         notes.line(f"{tool['tool']} {one_line(compact(tool['input']).decode(), 200)}", "dim")
     if message := pick(result, str, "agentOutput", "message"):
@@ -10050,26 +10297,51 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
         notes.wrapped("Steps: ", ", ".join(steps))
     if "denied_tools" in result:
         notes.line(f"Denied: {', '.join(map(str, result['denied_tools']))}", "running")
-    if dig(result, "error", "kind") == "auth" or "root/sudo" in result.get("stderr", ""):
-        notes.line("For what to do: ai-cli doctor --deep", "dim")
     if "worktree" in result and result["status"] != "running":
         show_worktree(notes, result)
 
 
 def show_worktree(notes: Screen, result: Json) -> None:
-    pid, changes = result["pid"], result.get("changes", [])
+    changes = result.get("changes", [])
     show_changes(notes, {**result, "changes": changes[:20]})
+    if len(changes) > 20:
+        notes.line(f"  and {len(changes) - 20} more", "dim")
     if "not_work" in result:
-        notes.wrapped(
-            "  ", f"Not the agent's work: {shorten(', '.join(result['not_work']), 200)}", "dim"
-        )
-    if empty := result["worktree"].get("empty_submodules"):
-        notes.line(f"These submodules were empty in its worktree: {', '.join(empty)}", "running")
-    count = result.get("changes_error") or f"Its worktree had {counted(len(changes), 'change')}."
-    if result["worktree"]["exists"]:
-        notes.line(f"{count} Next: ai-cli diff {pid}, then apply or discard.")
-    else:
-        notes.line(count + " The worktree has been discarded." * ("changes" in result), "dim")
+        names = shorten(", ".join(result["not_work"]), 200)
+        notes.wrapped("  ", f"Not the agent's work: {names}", "dim")
+    if "changes_error" in result:
+        notes.wrapped("", result["changes_error"])
+    elif not changes:
+        notes.line("Its worktree had no changes.", "dim")
+    if "changes" in result and not result["worktree"]["exists"]:
+        notes.line("The worktree has been discarded.", "dim")
+
+
+def has_unapplied_work(pid: int) -> bool:
+    """A result's `changes` are as they were when the run ended, and may have been applied since."""
+    try:
+        return "unapplied_files" in work_row(find_run(pid))
+    except UnknownRun:
+        return False
+
+
+def show_notes(err: Screen, results: list[Json]) -> None:
+    """What many results may have in common is said once, after them all."""
+    notes = []
+    for result in results:
+        worktree = pick(result, dict, "worktree")
+        notes.append(result.get("warning", ""))
+        if "api_key_source" in result:
+            notes.append(f"Claude was paid by {result['api_key_source']}, not by a subscription.")
+        if empty := worktree.get("empty_submodules"):
+            notes.append(f"These submodules were empty in the worktree: {', '.join(empty)}")
+        if dig(result, "error", "kind") == "auth" or "root/sudo" in result.get("stderr", ""):
+            notes.append("For what to do: ai-cli doctor --deep")
+        if result.get("changes") and has_unapplied_work(result["pid"]):
+            which = result["pid"] if len(results) == 1 else "RUN"
+            notes.append(f"Next: ai-cli diff {which}, then apply or discard.")
+    for note in dict.fromkeys(filter(None, notes)):
+        err.wrapped("", note, "dim")
 
 
 def show_changes(screen: Screen, reply: Json) -> None:
@@ -10087,37 +10359,128 @@ def show_changes(screen: Screen, reply: Json) -> None:
 
 
 def view_result(out: Screen, err: Screen, result: Json) -> None:
+    pid = result["pid"]
     if result["status"] == "started":
         verb = "Queued" if result.get("queued") else "Started"
-        out.line(f"{verb} {result['agent']} as run {result['pid']}.")
-        return err.line(
-            f"Follow it: ai-cli logs -f {result['pid']}, or ai-cli wait {result['pid']}", "dim"
-        )
-    show_result(out, err, result)
-    return err.line(headline(result), "dim")
+        out.line(f"{verb} {result['agent']} as run {pid}.")
+        err.line(f"Follow it: ai-cli logs -f {pid}, or ai-cli wait {pid}", "dim")
+    else:
+        show_result(out, err, result)
+        err.wrapped("", headline(result), "dim")
+    show_notes(err, [result])
 
 
 def view_results(out: Screen, err: Screen, results: list[Json]) -> None:
+    if not results:
+        return err.line("No run is going under this folder; `ai-cli ps` lists them all.")
     if len(results) == 1:
         return view_result(out, err, results[0])
-    for index, result in enumerate(results):
-        out.line("\n" * bool(index) + f"── {headline(result)}", result["status"])
+    for result in results:
+        out.wrapped("── ", headline(result), result["status"])
         show_result(out, out, result)
-    return None
+        out.line("")
+    out.table("PID STATUS MODEL VERIFY LINES TIME COST NAME", list(map(comparison, results)))
+    return show_notes(err, results)
+
+
+def comparison(result: Json) -> list[str]:
+    changes = result.get("changes", [])
+    added, removed = (sum(one.get(key, 0) for one in changes) for key in ("added", "removed"))
+    return [
+        *(str(result["pid"]), status_of(result), model_of(result)),
+        {True: "passed", False: "failed"}.get(dig(result, "verify", "passed"), "-"),
+        f"+{added} -{removed}" if "changes" in result else "-",
+        time_of(result) or "-",
+        dollars(pick(result, float, "usage", "cost_usd")) or "-",
+        result.get("name", ""),
+    ]
+
+
+# --- The list of runs ---
 
 
 def view_runs(out: Screen, err: Screen, runs: list[Json]) -> None:
+    """A folder is a heading and not a column, which leaves room for the task at 80 columns."""
     if not runs:
-        return err.line('No runs yet. Start one: ai-cli run --wait "Say hello"')
-    rows = [
-        [
-            *(str(run["pid"]), status_of(run), run["model"] or run["agent"]),
-            brief_duration(round(seconds_since(run["startTime"]))).replace(".0", ""),
-            *(os.path.basename(run["workFolder"]) or run["workFolder"], run["prompt"]),
-        ]
-        for run in runs
+        return err.line('No runs to list. Start one: ai-cli run --wait "Say hello"')
+    table = without_empty_columns("PID STATUS MODEL AGE COST WORK TASK", list(map(run_cells, runs)))
+    tasks = told_apart(runs, out.measure(table)[0][-1])
+    for row, run, task in zip(table[1:], runs, tasks, strict=True):
+        row[-1] = task_lead(run) + task
+    head, *lines = out.layout(table)
+    by_folder: dict[str, str] = {}
+    for run, line in zip(runs, lines, strict=True):  # the folder of the newest run comes last
+        by_folder[run["workFolder"]] = by_folder.pop(run["workFolder"], "") + f"{line}\n"
+    out.line(head, "dim")
+    for folder, text in by_folder.items():
+        out.line(" ".join(tilde(folder).split()), "bold")
+        out.write(text)
+    return out.wrapped("", total_of(runs))
+
+
+def run_cells(run: Json) -> list[str]:
+    files = run.get("unapplied_files")
+    return [
+        *(str(run["pid"]), status_of(run), model_of(run)),
+        brief_duration(round(seconds_since(run["startTime"]))).replace(".0", ""),
+        dollars(run.get("cost_usd", 0)),
+        counted(files, "file") if files else run.get("work", ""),
+        task_lead(run) + (run["prompt"] or "-"),
     ]
-    return out.table("PID STATUS MODEL AGE FOLDER PROMPT", rows)
+
+
+def task_lead(run: Json) -> str:
+    """What a run follows, reviews or comes after; and its name."""
+    sources = filter(None, [run.get("follows"), run.get("review_of"), *run.get("after", [])])
+    arrows = "".join(f"↳{pid} " for pid in dict.fromkeys(sources))
+    return arrows + (f"{run['name']}: " if "name" in run else "")
+
+
+def told_apart(runs: list[Json], width: int) -> list[str]:
+    """Each run's prompt. Those that would look alike in `width` lose the words that they share."""
+    shown = [str(run["prompt"]) for run in runs]
+    texts = dict(enumerate(shown))
+    groups = look_alikes({n: task_lead(runs[n]) + text for n, text in texts.items()}, width)
+    for n in itertools.chain(*groups):
+        if shown[n].endswith("..."):  # a row has only the start of its prompt
+            with suppress(Error):
+                texts[n] = one_line(find_run(runs[n]["pid"]).prompt(), 20_000)
+    while groups:
+        group = groups.pop()
+        first, last = min(texts[n] for n in group), max(texts[n] for n in group)
+        shared = next((at for at, c in enumerate(first) if c != last[at]), len(first))
+        cut = max(first.rfind(" ", 0, shared) + 1, shared - width // 3)
+        if first != last and cut > 0:
+            longest = max(len(task_lead(runs[n])) + len(texts[n]) - cut for n in group)
+            for n in group:
+                start = fit_cells(runs[n]["prompt"], max(width // 3, min(width - longest, cut)))
+                texts[n] = texts[n][cut:]
+                shown[n] = f"{start.rstrip(' …')}…{texts[n][:60]}"
+            groups += look_alikes({n: task_lead(runs[n]) + shown[n] for n in group}, width)
+    return shown
+
+
+def look_alikes(texts: dict[int, str], width: int) -> list[list[int]]:
+    groups: dict[str, list[int]] = {}
+    for number, text in texts.items():
+        groups.setdefault(fit_cells(text, min(width, 200)), []).append(number)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def total_of(runs: list[Json]) -> str:
+    counts = {
+        "going": sum(run["status"] == "running" for run in runs),
+        "failed": sum(run["status"] == "failed" for run in runs),
+        "with work to apply": sum("unapplied_files" in run for run in runs),
+    }
+    parts = [counted(len(runs), "run"), *(f"{n} {what}" for what, n in counts.items() if n)]
+    if costs := [run["cost_usd"] for run in runs if "cost_usd" in run]:
+        unknown = f" ({len(runs) - len(costs)} unknown)" if len(costs) < len(runs) else ""
+        parts.append(dollars(sum(costs)) + unknown)
+    return " · ".join(parts)
+
+
+# --- The other commands ---
 
 
 def show_events(out: Screen, events: Iterable[Json]) -> None:
@@ -10176,7 +10539,12 @@ def view_diff(out: Screen, err: Screen, diff: Json) -> None:
 
 def view_message(out: Screen, err: Screen, reply: Json) -> None:
     show_changes(out, reply)
-    out.line(reply["message"])
+    out.wrapped("", reply["message"])
+
+
+def view_kill(out: Screen, err: Screen, reply: Json | list[Json]) -> None:
+    for one in as_list(reply):
+        out.wrapped(f"{one['pid']}: ", one["message"])
 
 
 def view_cleanup(out: Screen, err: Screen, reply: Json) -> None:
@@ -10226,6 +10594,9 @@ def view_models(out: Screen, err: Screen, reply: Json) -> None:
     view_aliases(out, err, reply)
 
 
+# --- While a command waits ---
+
+
 def mention_unread_input() -> None:
     """With a prompt we never read stdin, because a loop or a git hook may own it."""
     with suppress(OSError, ValueError):
@@ -10243,18 +10614,19 @@ class ShellCall(Call):
         self.out, self.err = out, err
         self.screen: Screen | None = None  # for the status lines
         self.drawn = 0
-        self.is_quiet = False  # only the pid of a new run is printed
+        self.is_quiet = False  # only pids are printed
         self.new_runs: list[Run] = []
-        self.interrupted: Callable[[], str] | None = None  # what to do about a signal that came
+        self.signal = 0  # one that came
+        self.on_signal: Callable[[], str] = str  # acts on it, and says what it did
 
     def wait_visibly(self, on_signal: Callable[[], str], *names: str) -> None:
         """A signal does not raise an exception: one in mid-launch would leave a run unkilled."""
 
-        def note(*_: object) -> None:
-            self.interrupted = on_signal
+        def note(number: int, _: object) -> None:
+            self.signal = number
             self.interrupt(cancel=True)
 
-        self.screen = self.err if self.err.is_capable else None
+        self.screen, self.on_signal = self.err if self.err.is_capable else None, on_signal
         for number in {signal.SIGINT, *fatal_signals()}:
             if signal.Signals(number).name in names:
                 signal.signal(number, note)
@@ -10277,17 +10649,163 @@ class ShellCall(Call):
         facts, row = Facts(run.read("summary.json")), list_row(run)
         doing = f"retrying: {facts.retrying}" if facts.retrying and not run.outcome else facts.doing
         spent = (run.outcome.duration_sec or 0) if run.outcome else seconds_since(row["startTime"])
-        name = row["model"] or run.record.agent
-        return [str(run.pid), status_of(row), name, brief_duration(spent), doing or row["prompt"]]
+        task = task_lead(row) + (doing or row["prompt"])
+        return [str(run.pid), status_of(row), model_of(row), brief_duration(spent), task]
 
     def draw(self, lines: list[str]) -> None:
         if self.screen and (self.drawn or lines):
             back = f"\r\x1b[{self.drawn}A" if self.drawn else ""
-            self.screen.write(back + "".join(f"{line}\x1b[K\n" for line in lines) + "\x1b[J")
+            with suppress(OSError):  # the terminal has been closed, and HUP is on its way
+                self.screen.write(back + "".join(f"{line}\x1b[K\n" for line in lines) + "\x1b[J")
             self.drawn = len(lines)
 
 
-# === 27. Command line ============================================================================
+# === 27. Installing ==============================================================================
+# Python compiles a script at every start, but keeps the bytecode of a module. So an install is a
+# copy of this file, compiled, and tiny programs that import it.
+
+PROGRAM_MODES = {"ai-cli": "", "ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' names
+LAUNCHER = """\
+#!{python} -IS
+# {mark}
+import gc, sys
+sys.path.append({library!a})
+gc.disable()  # importing makes no garbage
+import ai_cli
+gc.enable()
+sys.exit(ai_cli.main())
+"""
+PREFIX = Param("prefix", "text", "The folder above bin; default ~/.local.", never_empty=True)
+
+
+class Installation:
+    """Where the parts go. An installed copy's default is the place that it is in."""
+
+    def __init__(self, prefix: str) -> None:
+        self.source = os.path.realpath(MODULE_CODE.co_filename)
+        own = re.fullmatch(r"(?s)(.*)[/\\]lib[/\\]ai-cli", os.path.dirname(self.source))
+        prefix = absolute(prefix or (own[1] if own else os.path.join(own_home(), ".local")))
+        self.bin, self.library = os.path.join(prefix, "bin"), os.path.join(prefix, "lib", "ai-cli")
+        self.module = os.path.join(self.library, "ai_cli.py")
+        self.cache = os.path.join(self.library, "__pycache__")
+        self.starter = os.path.join(self.library, "start.py")  # ours, whoever has the names in bin
+        self.python = lasting_python()
+        # A first line cannot hold a space, and older kernels cut a long one.
+        self.is_direct = HAS_SHEBANG and bool(re.fullmatch(r"[!-~]{1,120}", self.python))
+
+    def launcher(self) -> bytes:
+        python = self.python if self.is_direct else "python3"
+        return LAUNCHER.format(python=python, mark=INSTALL_MARK, library=self.library).encode()
+
+    def programs(self) -> Iterator[tuple[str, bytes]]:
+        """The path and text of each."""
+        for name, mode in PROGRAM_MODES.items():
+            argv = [self.python, "-IS", self.starter, *mode.split()]
+            name, text = (name, self.launcher()) if self.is_direct else command_file(name, argv)
+            yield os.path.join(self.bin, name), text
+
+    def copy_module(self) -> None:
+        import py_compile
+
+        if not os.path.isfile(self.source) or not (text := read_bytes(self.source)):
+            raise Error("A piped script cannot copy itself; save ai_cli.py, and install from that.")
+        os.makedirs(self.library, exist_ok=True)
+        replace_file(self.module, text, 0o644)
+        # Named in full, so that no variable of the user's sends it where -I would not look.
+        compiled = os.path.join(self.cache, f"ai_cli.{sys.implementation.cache_tag}.pyc")
+        by_time = py_compile.PycInvalidationMode.TIMESTAMP
+        py_compile.compile(self.module, compiled, optimize=0, invalidation_mode=by_time)
+        replace_file(self.starter, self.launcher(), 0o644)
+
+
+def is_another_tools(path: str) -> bool:
+    """Release 1.0's programs have no mark, and are known by their lines."""
+    if not os.path.lexists(path):
+        return False
+    is_small_file = os.path.isfile(path) and not os.path.islink(path) and file_size(path) < 10_000
+    text = read_bytes(path) if is_small_file else b""
+    return INSTALL_MARK.encode() not in text and b"garbage\nimport ai_cli\n" not in text
+
+
+@Operation(
+    "",
+    "install",
+    "Install this file as ai-cli, ai-cli-mcp and mcp-cli, for a fast start. "
+    "Run it again from a newer file to upgrade.",
+    PREFIX,
+)
+def install(call: Call, arguments: Json) -> Json:
+    place = Installation(arguments.get("prefix", ""))
+    programs = dict(place.programs())
+    skipped = list(filter(is_another_tools, programs))
+    place.copy_module()
+    os.makedirs(place.bin, exist_ok=True)
+    for path in programs.keys() - skipped:
+        replace_file(path, programs[path], 0o755)
+    program = next(iter(programs))
+    is_usable = HAS_SHEBANG and program not in skipped  # a client cannot start a batch file
+    command, *words = [program] if is_usable else [place.python, place.starter]
+    folders = [os.path.realpath(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    first, own = find_program("ai-cli", folders), os.path.realpath(place.bin)
+    return {
+        "version": __version__,
+        "bin": place.bin,
+        "installed": [path for path in programs if path not in skipped],
+        "skipped": skipped,
+        "on_path": os.path.normcase(own) in map(os.path.normcase, folders),
+        **present(hidden_by=first and not os.path.samefile(os.path.dirname(first), own) and first),
+        "mcpServers": {"ai-cli": {"command": command, "args": [*words, "mcp"]}},
+    }
+
+
+@Operation("", "uninstall", "Remove what install made. Your runs and config stay.", PREFIX)
+def uninstall(call: Call, arguments: Json) -> Json:
+    place = Installation(arguments.get("prefix", ""))
+    programs = [path for path, _ in place.programs()]
+    skipped = list(filter(is_another_tools, programs))
+    compiled = [name for name in list_folder(place.cache) if name.startswith("ai_cli.")]
+    ours = [*programs, place.module, place.starter]
+    ours += [os.path.join(place.cache, name) for name in compiled]
+    removed = [path for path in ours if os.path.lexists(path) and path not in skipped]
+    for path in removed:
+        os.unlink(path)
+    for folder in (place.cache, place.library):
+        with suppress(OSError):  # anything else in there is not ours to delete
+            os.rmdir(folder)
+    return {"bin": place.bin, "removed": removed, "skipped": skipped}
+
+
+def show_skipped(out: Screen, reply: Json) -> None:
+    for path in reply["skipped"]:
+        out.wrapped("", f"Left {path} alone: it is not ours.", "running")
+
+
+def view_install(out: Screen, err: Screen, reply: Json) -> None:
+    names = ", ".join(map(os.path.basename, reply["installed"])) or "no program"
+    out.wrapped("", f"Installed {names} ({reply['version']}) in {reply['bin']}.")
+    show_skipped(out, reply)
+    if not reply["on_path"]:
+        out.wrapped("", f"{reply['bin']} is not on your PATH; add it there.", "running")
+    elif "hidden_by" in reply:
+        out.wrapped("", f"{reply['hidden_by']} comes first on your PATH; remove it.", "running")
+    entry = reply["mcpServers"]["ai-cli"]
+    out.line("\nThe entry for an MCP client:")
+    out.line(f'  {{"mcpServers": {{"ai-cli": {json.dumps(entry, ensure_ascii=False)}}}}}')
+    out.line("\nTo register it with an agent's own CLI:")
+    for agent in AGENTS.values():
+        if agent.register:
+            out.line(f"  {agent.register} {shell_line([entry['command'], *entry['args']])}")
+
+
+def view_uninstall(out: Screen, err: Screen, reply: Json) -> None:
+    if reply["removed"]:
+        out.wrapped("", f"Removed ai-cli from {reply['bin']}. Your runs and config stay.")
+    else:
+        out.wrapped("", f"Nothing of ours is in {reply['bin']}; --prefix names another place.")
+    show_skipped(out, reply)
+
+
+# === 28. Command line ============================================================================
 
 OUTPUT_FLAGS = (
     Param("json", "flag", "Print JSON, as when the output is piped."),
@@ -10377,6 +10895,33 @@ def read_stdin() -> str:
     return data.decode("utf-8-sig", "surrogateescape")  # the plan refuses bad bytes, and too many
 
 
+def not_around_us(runs: Iterable[Run]) -> list[Run]:
+    """An agent that says `last`, or waits for everything, does not mean itself."""
+    enclosing = enclosing_run().ids
+    return [run for run in runs if run.id not in enclosing]
+
+
+def pid_named(word: str) -> str:
+    """The pid of the newest run under this folder that has this name, or of the last of all."""
+    if is_number(word):
+        return word
+    name, runs = word.strip(), not_around_us(runs_here())
+    for run in reversed(runs):
+        if name in (LAST, run.record.name):
+            return str(run.pid)
+    known = {LAST, *(run.record.name for run in runs)} if runs else ()
+    hint = suggestion(name[:100], known, "give a pid from `ai-cli ps`.")
+    raise UsageError(f"There is no run {quote(name)} under this folder; {hint}")
+
+
+def with_pids(params: Sequence[Param], given: Json) -> Json:
+    """In the shell a name, or `last`, goes wherever a pid does."""
+    for param in params:
+        if param.kind in ("pid", "pids") and (value := given.get(param.name)):
+            given[param.name] = list(map(pid_named, value)) if param.item else pid_named(value)
+    return given
+
+
 def wants_json(given: Json, text_by_default: bool) -> bool:
     return bool(given.get("json") or not (given.get("text") or text_by_default))
 
@@ -10394,6 +10939,9 @@ class Command:
     ) -> None:
         self.name, self.about, self.params = name, about, [*params, HELP]
         self.main, self.settings = main, settings
+
+    def perform(self, given: Json, out: Screen, err: Screen) -> int:
+        return self.main(checked(self.params, given, "shell"), out, err)
 
     def print_help(self, out: Screen) -> None:
         loose = [param for param in self.params if param.flags[0].isupper()]
@@ -10431,29 +10979,30 @@ class OperationCommand(Command):
     ) -> None:
         params = [*operation.params_for("shell"), *OUTPUT_FLAGS]
         super().__init__(operation.command, operation.shell_about, params, self.perform)
-        self.operation, self.view, self.prepare, self.exit_code = (
-            operation,
-            view,
-            prepare,
-            exit_code,
-        )
+        self.operation, self.view = operation, view
+        self.prepare, self.exit_code = prepare, exit_code
         self.is_text, self.is_stream = is_text, is_stream
 
     def perform(self, given: Json, out: Screen, err: Screen) -> int:
         as_json, call = wants_json(given, out.is_terminal or self.is_text), ShellCall(out, err)
         given = {name: value for name, value in given.items() if name not in ("json", "text")}
+        call.is_quiet = given.get("quiet", False)
         if self.prepare:
             self.prepare(call, given)
         try:
             reply = self.operation.perform(call, given, "shell")
         finally:
             call.draw([])
-        if call.interrupted:
-            err.line(call.interrupted(), "dim")
-            return EXIT_INTERRUPTED
+        if call.signal:
+            done = call.on_signal()
+            with suppress(OSError):
+                err.line(done, "dim")
+            return 128 + call.signal
         if not call.is_quiet:
             self.show(reply, as_json, out, err)
             call.delivered()
+        elif not call.new_runs:  # a new run's pid was printed as it started
+            out.write("".join(f"{row['pid']}\n" for row in reply))
         return self.exit_code(given, reply) if self.exit_code else 0
 
     def show(self, reply: Any, as_json: bool, out: Screen, err: Screen) -> None:
@@ -10466,7 +11015,7 @@ class OperationCommand(Command):
 
 def prepare_run(call: ShellCall, given: Json) -> None:
     def kill_it() -> str:
-        return "".join(f"{run.pid}: {stop_run(run)['message']}" for run in call.new_runs)
+        return "".join(f"{one['pid']}: {one['message']}" for one in stop_runs(call.new_runs))
 
     if not given.get("workFolder") and not given.keys() & {"follow_up", "review"}:
         given["workFolder"] = "."
@@ -10480,12 +11029,14 @@ def prepare_run(call: ShellCall, given: Json) -> None:
             given["output_schema"] = parse_json(text)
         except ValueError as error:
             raise UsageError(f"The schema file {path} {json_fault(text, error)}.") from None
-    call.is_quiet = given.get("quiet", False)
     if given.get("wait"):
-        call.wait_visibly(kill_it, "SIGINT")
+        call.wait_visibly(kill_it, "SIGINT", "SIGTERM", "SIGHUP")
 
 
 def prepare_wait(call: ShellCall, given: Json) -> None:
+    if "pids" not in given:
+        runs = not_around_us(filter(is_here, ticket_holders()))
+        given["pids"] = [run.pid for run in runs if run.alive()]
     call.wait_visibly(lambda: "Stopped waiting; the runs go on.", "SIGINT")
 
 
@@ -10494,6 +11045,39 @@ def judge_results(given: Json, results: list[Json]) -> int:
         return EXIT_TIMED_OUT
     failed = any(result["status"] == "failed" for result in results)
     return EXIT_FAILED if failed and given.get("check") else 0
+
+
+def open_run(given: Json, out: Screen, err: Screen) -> int:
+    run = find_run(given["pid"])
+    run = [run, *lineage(run.address)][-1]
+    reopening = None if given.get("path") else reopen_command(run)
+    if (worktree := Worktree.of(run)) and not worktree.exists:
+        if not worktree.has_work:
+            raise Error(f"Run {run.pid} has no checkout and no saved work; see `ai-cli ps`.")
+        with checked_out(worktree):
+            make_folder(run.cwd)
+    if not os.path.isdir(run.cwd):
+        raise Error(f"The folder of run {run.pid}, {run.cwd}, is gone; put it back.")
+    if not reopening:
+        (out.line if out.is_terminal else print)(run.cwd)
+        return 0
+    try:
+        return hand_over_terminal(*reopening, run.cwd)
+    finally:
+        if worktree:
+            remove_file(worktree.vault.path("tally.json"))  # the session may have changed the work
+
+
+def reopen_command(run: Run) -> tuple[list[str], dict[str, str]]:
+    """Its argv and environment. It has none of our flags, since a person gives the approvals."""
+    backend, session = Config().backend(run.record.agent), usable_session(run)
+    if busy := session_user(session) if settle(run) else run:
+        raise Error(f"Run {busy.pid} is still going; wait for it, kill it, or see `open --path`.")
+    if not backend.agent.reopen or not re.fullmatch(r"\w[\w.:-]*", session):
+        raise Error(f"Run {run.pid} has no session that can be opened; use `run --follow-up`.")
+    launch = backend.launch(run.cwd)
+    env = git_environment(launch.env) if run.record.worktree else launch.env
+    return [launch.program, backend.agent.reopen, session], env
 
 
 def serve_stdio(server: Server) -> NoReturn:
@@ -10546,7 +11130,101 @@ def check_proxy(proxy: ProxyServer, out: Screen, as_json: bool) -> None:
         out.wrapped("", f"{config.url} offers {counted(len(names), 'tool')}: {', '.join(names)}")
 
 
-COMMANDS = {
+# --- Completion ---
+# All three shells can match COMMAND:PREVIOUS:WORD against patterns, so they share one list of
+# rules. A rule gives the words to offer; RUNS stands for the runs here, and no words for files.
+
+COMPLETERS = {  # the form of one rule, and the script around them
+    "bash": (
+        "        {pattern}) offer='{words}' ;;",
+        """\
+_ai_cli() {
+    local word=${COMP_WORDS[COMP_CWORD]} command= offer=
+    ((COMP_CWORD > 1)) && command=${COMP_WORDS[1]}
+    [[ $command = alias ]] && ((COMP_CWORD > 2)) && command+=-${COMP_WORDS[2]}
+    case $command:${COMP_WORDS[COMP_CWORD - 1]}:$word in
+RULES
+    esac
+    [[ $offer = RUNS ]] && offer="last $(ai-cli ps -q --here 2>/dev/null)"
+    COMPREPLY=($(compgen -W "$offer" -- "$word"))
+}
+complete -o default -F _ai_cli ai-cli
+""",
+    ),
+    "zsh": (
+        "        {pattern}) offer='{words}' ;;",
+        """\
+#compdef ai-cli
+_ai-cli() {
+    local command= offer=
+    ((CURRENT > 2)) && command=$words[2]
+    [[ $command = alias ]] && ((CURRENT > 3)) && command+=-$words[3]
+    case ${command}:${words[CURRENT - 1]}:${words[CURRENT]} in
+RULES
+    esac
+    [[ $offer = RUNS ]] && offer="last $(ai-cli ps -q --here 2>/dev/null)"
+    compadd -- ${=offer} || _files
+}
+if [[ $funcstack[1] = _ai-cli ]]; then _ai-cli; else compdef _ai-cli ai-cli; fi
+""",
+    ),
+    "fish": (
+        "        case '{pattern}'\n            set offer {words}",
+        """\
+function __ai_cli
+    set -l before (commandline -opc)
+    set -l word (commandline -ct)
+    set -l command "$before[2]"
+    set -l offer
+    test "$command" = alias -a -n "$before[3]"; and set command alias-$before[3]
+    switch "$command:$before[-1]:$word"
+RULES
+    end
+    test "$offer" = RUNS; and set offer last (ai-cli ps -q --here 2>/dev/null)
+    set -q offer[1]; or set offer (__fish_complete_path "$word")
+    printf '%s\\n' $offer
+end
+complete -c ai-cli -f -k -a '(__ai_cli)'
+""",
+    ),
+}
+
+
+def values_for(param: Param) -> Sequence[str]:
+    if param.kind in ("pid", "pids"):
+        return ["RUNS"]
+    if param.name in ("model", "fallback"):
+        names = dict.fromkeys([*AGENTS, *catalogue(), *BUILT_IN_ALIASES])
+        return [name for name in names if re.fullmatch(r"[\w.-]+", name)]
+    return param.choices
+
+
+def completion_rules(commands: Mapping[str, Command]) -> Iterator[tuple[str, Iterable[str]]]:
+    yield ":*", dict.fromkeys(name.split()[0] for name in commands)
+    yield "alias:*", [name.split()[1] for name in commands if " " in name]
+    for command in commands.values():
+        name, offered = command.name.replace(" ", "-"), []
+        for param in command.params:
+            flags = [flag for flag in param.flags if flag.startswith("-") and "_" not in flag]
+            offered += flags[:1]
+            if param.kind != "flag":
+                yield from ((f"{name}:{flag}:*", values_for(param)) for flag in flags)
+        yield f"{name}:*:-*", offered
+        if command.params[0].flags[0].isupper():
+            yield f"{name}:*", values_for(command.params[0])
+
+
+def print_completion(commands: Mapping[str, Command], shell: str, out: Screen) -> int:
+    form, script = COMPLETERS[shell]
+    rules = completion_rules(commands)
+    lines = (form.format(pattern=pattern, words=" ".join(words)) for pattern, words in rules)
+    out.write(script.replace("RULES", "\n".join(lines)))
+    return 0
+
+
+# --- The commands ---
+
+COMMANDS: dict[str, Command] = {
     command.name: command
     for command in (
         OperationCommand(
@@ -10560,7 +11238,14 @@ COMMANDS = {
         OperationCommand(wait_for_runs, view_results, prepare_wait, judge_results),
         OperationCommand(peek, view_peek),
         OperationCommand(read_logs, view_events, is_text=True, is_stream=True),
-        OperationCommand(kill_run, view_message),
+        OperationCommand(kill_runs, view_kill),
+        Command(
+            "open",
+            "Continue a run's session in the agent's own interface. "
+            "A worktree that was discarded is checked out again.",
+            [PID, Param("path", "flag", "Only print the folder in which the agent worked.")],
+            open_run,
+        ),
         OperationCommand(diff_worktree, view_diff, is_text=True),
         OperationCommand(apply_worktree, view_message),
         OperationCommand(undo_worktree, view_message),
@@ -10584,9 +11269,16 @@ COMMANDS = {
             run_proxy,
             PROXY_SETTINGS,
         ),
+        OperationCommand(install, view_install, is_text=True),
+        OperationCommand(uninstall, view_uninstall, is_text=True),
+        Command(
+            "completion",
+            "Print a script that completes words in bash, zsh or fish.",
+            [Param("shell", "text", flags="SHELL", required=True, choices=(*COMPLETERS,))],
+            lambda given, out, _: print_completion(COMMANDS, given["shell"], out),
+        ),
     )
 }
-PROGRAM_MODES = {"ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' names
 
 
 def print_overview(out: Screen, prefix: str) -> None:
@@ -10598,7 +11290,8 @@ def print_overview(out: Screen, prefix: str) -> None:
         if name.startswith(prefix):
             out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", command.about)[0])
     out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
-    out.line("Each command takes --help. Agents have approvals off, unless given --access.")
+    out.line("Each command takes --help. A RUN is a pid, a name, or `last`.")
+    out.line("Agents have approvals off, unless given --access.")
 
 
 def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
@@ -10618,7 +11311,7 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
     elif (given := parse_words(name, command.params, words)).pop("help", False):
         command.print_help(out)
     else:
-        return command.main(given, out, err)
+        return command.perform(with_pids(command.params, given), out, err)
     return 0
 
 
@@ -10654,7 +11347,7 @@ def serve_after_the_script(*_: object) -> None:
         sys.exit(EXIT_FAILED)
 
 
-# === 28. Library =================================================================================
+# === 29. Library =================================================================================
 # It comes last, so that no `run`, `result` or `wait` above can mean one of these functions.
 
 
@@ -10670,6 +11363,7 @@ def run(
     prompt_file: str | None = None,
     cwd: str | os.PathLike[str] | None = None,
     model: str | None = None,
+    name: str | None = None,
     reasoning_effort: str | None = None,
     session_id: str | None = None,
     follow_up: int | None = None,
