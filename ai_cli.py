@@ -5,42 +5,70 @@
 # ///
 """Run coding agents in the background, over MCP or from a shell, and proxy a Qodalis CLI server.
 
-    argv ──> command line ──┐                         ┌── agents: argv out, events in
-                            ├──> operations ──> store ┤
-    stdio ──> JSON-RPC ─────┘                         └── supervisor, one per run ──> agent CLI
-                 └────────────> Qodalis client ──> urllib ──> server
+    shell ───┐                              ┌──> the store: a folder for each run
+    MCP ─────┼──> operations ──> planning ──┤             ^
+    library ─┘                              └──> a supervisor for each run ──> an agent's CLI
 
-There is no daemon. Each run has a detached supervisor, which starts the agent with files for its
-three streams, folds the output into a summary as it comes, and records the outcome. It locks a
-file for as long as it lives and writes the outcome before it lets go, so a free lock with no
-outcome means that the run was lost. Every process of a run carries a random marker in its
-environment. Processes are stopped on the strength of that marker, never of a stored pid.
+    MCP ──> Qodalis proxy ──> urllib ──> a Qodalis server
 
-    STATE/cwds/KEY/PID/     one run; KEY spells its work folder
+There is no daemon. Whoever asks for a run starts a detached process to look after it, and from
+then on learns about it only by reading files. So a run outlives its caller, and the shell, the MCP
+server and the library all see the same runs.
+
+The file has six parts. Each opens with its story, and leans only on those above it. To go to one,
+search for "PART 3"; to list all the sections, search for "# ===".
+
+    1. Basics       errors, JSON, and all that depends on the operating system
+    2. Agents       how to start each CLI, and how to read what it prints
+    3. Runs         the store, worktrees, planning, the queue and the supervisor
+    4. Interfaces   the operations, and the MCP server that offers them
+    5. Qodalis      a separate proxy. Skip it unless that is what you came for.
+    6. Shell        screens, installing, the command line and the library
+
+These words always mean the same:
+
+    agent       a coding CLI, such as Claude Code. A `Backend` is one as this user has set it up.
+    run         one task, with one pid and one outcome. The pid is its supervisor's.
+    step        one process of a run: a turn of an agent, or the user's setup or verify command
+    session     the agent's own record of a conversation, which a later turn can continue
+    follow-up   a run that continues another. A run and its follow-ups are a chain.
+    handoff     a follow-up that cannot have the session, and gets a digest of the chain instead
+    nested run  one that an agent starts from inside its own run
+    launcher    whoever asks for a run: the command line, the MCP server or a Python program
+    supervisor  the detached process that takes a run's steps and records its outcome
+    guard       a sleeping `sh` beside the supervisor, which clears up if that is killed
+    marker      a random id in the environment of all of a run's processes. We signal a process
+                on the strength of that, and never because of a stored pid.
+    address     "KEY/PID/ID", by which one stored thing names a run, since pids are used again
+    to settle   to learn whether a run has ended, and record it as lost if its supervisor died
+    to fold     to turn a run's logs into its facts, answer and events
+    access      what the agent may do: read-only, edit or full
+    worktree    a private checkout for a chain. Its work is what the agents changed there.
+    vault       a worktree's own git repository, in the store, with the bytes of each version
+    operation   something that a caller can ask for, declared once for MCP, shell and library
+    npm tool    `ai-cli-mcp`, whose flags and stored runs we also understand
+
+The store is the folder that `state_path` gives:
+
+    cwds/KEY/PID/       one run; KEY spells its work folder
         run.json            what was asked; meta.json repeats it with the prompt and the outcome
-        stdin.txt, stdout.log, stderr.log           the agent's three streams; child-pid is its pid
+        stdin.txt, stdout.log, stderr.log   the first step's streams; the next has stdout.1.log
         summary.json, answer.txt, events.jsonl      folded from the logs, and rebuilt if damaged
         exit-status.json    the outcome, written once into the space that exit-status.tmp kept
-        changes.json        what the run changed in its worktree
-        lock, bell, queued, stop, unread            liveness, a wake-up call, and three flags
-    STATE/active/           a numbered ticket for each run that has not ended: the queue
-    STATE/sessions/         for each agent session, the runs that used it
-    STATE/worktrees/        w-ID is a checkout; s-ID is its vault, with its state and saved work
-    STATE/settings/         for each run that has not ended, the files that limit its access
-    STATE/rejections/       how often a Qodalis server has rejected a password
-    STATE/lock              held to admit, start or remove a run
-
-Sections, each leaning only on those above it:
-
-     1. Errors                 10. Writing the user's files   19. JSON-RPC and MCP
-     2. JSON and text          11. Worktrees                  20. Agent server
-     3. Operating system       12. Supervisor                 21. Qodalis settings
-     4. Transcripts            13. Planning a run             22. Qodalis client
-     5. Agents                 14. Calls                      23. Qodalis proxy
-     6. Models and config      15. Declarations               24. Terminal output
-     7. Store                  16. Results                    25. Command line
-     8. Git                    17. Operations
-     9. Merging                18. Library
+        changes.json        the work in its worktree when it ended
+        child-pid           the pid of the latest step, so it also shows that the run began
+        lock, bell          held while the supervisor lives; a FIFO that wakes it
+        queued, waiting     flags: it has no slot yet; it needs other runs to end first
+        stop, unread        flags: it was asked to stop; its result was never delivered
+    active/             a numbered ticket for each run that has not ended: the queue
+    pids/               for each pid, its KEY
+    sessions/           for each session, the runs that used it
+    settings/           for each run that has not ended, the files that limit its access
+    tasks/              the MCP tasks that clients poll
+    worktrees/          w-ID is a checkout and s-ID its vault; also the journal of an apply
+    recovered/          old versions of files that an interrupted apply could not put back
+    rejections/         how often a Qodalis server has rejected a password
+    lock                held to admit, start or remove a run
 
 Every start pays for the imports, so the costly ones are made where they are needed.
 """
@@ -113,7 +141,26 @@ MB = 1024 * 1024
 FOREVER = float("inf")
 
 
+# #################################################################################################
+# PART 1. BASICS
+#
+# Nothing here knows about agents or runs. Three habits start here and hold all through the file.
+#
+# An expected failure is an `Error`, whose text is one sentence for the user. It is caught at the
+# edges, by the command line and by the MCP server. Any other exception is a bug.
+#
+# JSON that others wrote may have any shape, so it is read with `pick`, which gives an empty value
+# for what is absent or mistyped. JSON that we wrote is read into a `Record`, a class with typed
+# fields, so that mypy sees a misspelt name.
+#
+# What differs between Windows and the rest is defined twice, under one name, in the section on the
+# operating system. Read the second half of its `if` first: `Tree` and `stop_tree` there are how a
+# run's processes are found and stopped.
+# #################################################################################################
+
+
 # === 1. Errors ===================================================================================
+# What the user is told when something cannot be done.
 
 
 class Error(Exception):
@@ -144,6 +191,7 @@ def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
 
 
 # === 2. JSON and text ============================================================================
+# Reading and writing JSON, and the files that people save.
 
 ANSI_ESCAPE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)"
 
@@ -1373,6 +1421,30 @@ def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, by
     return done.returncode, done.stdout, done.stderr.decode(errors="replace")
 
 
+# #################################################################################################
+# PART 2. AGENTS
+#
+# Every agent is a program that takes a prompt and prints what it does. They differ in their flags
+# and in what they print, so each has two classes, and nothing else in the file knows it by name.
+#
+# Its `Agent` describes the CLI: which model names are its own, which access levels it can be held
+# to, whether it has sessions, and `arguments`, which turns a `Launch` into its argv. Its `Reader`
+# takes the output line by line and calls `say`, `start_tool`, `finish` and the like, from which come
+# the answer, the events and the `Facts`.
+#
+# To add an agent:
+#
+#   1. Write a `Reader`. Pi's is a short one to copy. It must call `finish` at the CLI's own end
+#      marker, since many CLIs exit with 0 after a failure.
+#   2. Write an `Agent` with a `name`, a `prefix` for its models, its `reader` and its `arguments`.
+#      List a level in `levels` only if the flags hold against the user's and the project's settings.
+#   3. Add it to AGENTS. Routing, `doctor`, `models`, follow-ups and completion all come from that.
+#
+# A CLI that speaks ACP, or that prints only its answer, needs no code: an entry in the config will
+# do. `Config.choose` goes from a model's name to an agent, and `Backend` finds its program.
+# #################################################################################################
+
+
 # === 5. Transcripts ==============================================================================
 # What any agent's output comes down to: an answer, a list of events, and a few facts.
 
@@ -1715,7 +1787,7 @@ def describe_failure(
 
 
 # === 6. Agents ===================================================================================
-# One class for each CLI: how to start it, and how to read what it prints.
+# For each CLI, a reader and then a description.
 
 
 class Launch:
@@ -3103,6 +3175,7 @@ FORMATS |= {"text": TextReader, "acp": AcpReader}
 
 
 # === 7. Models and config ========================================================================
+# From a name such as "sonnet" or "quick" to an agent, its model and its program.
 
 BUILT_IN_ALIASES = {k: v for agent in AGENTS.values() for k, v in agent.aliases.items()}
 NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_-]*"
@@ -3458,7 +3531,33 @@ class Config:
         return choice
 
 
+# #################################################################################################
+# PART 3. RUNS
+#
+# The life of a run, in the order of the code that it passes through:
+#
+#   1. In the launcher, `Plan` checks the arguments and makes a `Job`. It changes nothing.
+#   2. `start_supervisor` hands the job to a new interpreter, and waits for one line in reply.
+#   3. There, `Supervisor` makes the worktree, locks the run's folder, and joins the queue.
+#   4. `Supervisor.take_steps` runs setup, the agent, its fallbacks and its checks. `Planner` makes
+#      each step. `Runner` starts it and watches it, while `Fold` keeps the summary up to date.
+#   5. `record_outcome` writes how it ended, and only then does the supervisor let go of the lock.
+#
+# That order is what makes a status true. While the lock is held, the run is going. A free lock with
+# an outcome is an ended run. A free lock with none means that the supervisor died.
+#
+# If the supervisor is killed, a pipe to its guard closes. The guard shares the lock, so the run still
+# shows as going while the guard calls `rescue`, which stops the run's processes and records it as
+# lost. If the guard is dead too, as after a reboot, the next reader does the same: `settle` finds
+# the lock free and no outcome, and calls `bury`.
+#
+# The four sections from "Git" to "Worktrees" are a story of their own, which the last of them tells.
+# Skip them if you are following a plain run.
+# #################################################################################################
+
+
 # === 8. Store ====================================================================================
+# What is kept of a run, and how one is found. Nothing here starts, stops or judges a run.
 
 STORE_FORMAT = 2  # in every record, so that a later format can tell which to migrate
 OUTCOME_BYTES = 8192  # set aside at the start, so that a full disk cannot lose the outcome
@@ -4754,7 +4853,7 @@ class Merge:
             landing = self.land(origins.get(path, path), path)
             if not landing.clean:
                 self.conflicts.append(landing.target)
-            if landing.clean or (markers and landing.version != ours[landing.target]):
+            if landing.clean or (markers and landing.version != ours[landing.source]):
                 self.landings.append(landing)
 
     def land(self, origin: str, path: str) -> Landing:
@@ -4901,15 +5000,23 @@ def move_file(source: str, target: str) -> None:
 # === 13. Worktrees ===============================================================================
 # A worktree is a private checkout that a chain of runs shares. Three things happen to it.
 #
-# Measuring finds the run's work. It compares three versions of each file that may have changed: as
-# committed, as the user had it, and as the agent has it. All else is worked out from that, and a
-# measurement needs nothing but the vault, so `discard` need only keep the last one.
+# Measuring (`measure`) finds the run's work. It compares three versions of each file that may have
+# changed: as committed, as the user had it, and as the agent has it. All else is worked out from
+# that. A measurement needs nothing but the vault, so `discard` need only keep the last one.
 #
-# Applying merges what is pending, which is the work less the earlier applies that still stand. It
-# writes a journal, swaps the files, and then saves the state with the journal's id in it. Whoever
-# takes the lock next and finds a journal that the state does not name puts the files back.
+# Applying (`apply_work`) merges what is pending, which is the work less the earlier applies that
+# still stand. It is safe for these reasons, in the order in which they act:
 #
-# Undoing is an apply in reverse, from the user's own versions that the apply noted.
+#   1. `find_pending` does not count it as work when the agent threw away edits that the user had
+#      not committed. Only `force` removes those.
+#   2. The whole merge is worked out in the vault first. A conflict changes no file.
+#   3. `commit_swap` flushes the user's old versions, and a journal that names them, and then puts
+#      off fatal signals.
+#   4. `Swap` renames finished files into place, and stops at one that the user has just saved.
+#   5. The state is saved with the journal's id in it. That one write decides: whoever next takes
+#      the lock (`holding`) and finds a journal that the state does not name puts the files back.
+#
+# Undoing (`undo_apply`) is an apply in reverse, from the user's own versions that the apply noted.
 
 
 class Work(Record):
@@ -4955,8 +5062,10 @@ class WorktreeState(Record):
     reset_at = 0  # in an earlier checkout
     prepared = False  # its setup has succeeded in this checkout
     in_command = False  # setup or verify is at work, on files that were as in `before_command`
-    before_command: Files = {}
-    by_products: list[dict[str, list[str]]] = []  # for each command: two versions of what it wrote
+    before_command: Json = {}  # a Work
+    by_products: list[dict[str, list[str]]] = []  # for each command; see `close_command`
+    written_at: dict[str, int] = {}  # the times of those files, as the last command left them
+    own_commits: list[str] = []  # the agent's, in earlier checkouts
     applies: list[Json] = []  # each is an Applied; oldest first
     swap = ""  # the id of the last journal that was carried through
     branched: Json = {}  # the seal of the work that was last put on a branch
@@ -5022,6 +5131,12 @@ class Worktree:
     def has_work(self) -> bool:
         return self.exists or os.path.exists(self.vault.path("work.json"))
 
+    @property
+    def is_rebasing(self) -> bool:
+        git_dir = pick(parse_object(read_bytes(self.vault.path("state.json"))), str, "git_dir")
+        inside = list_folder(git_dir) if git_dir and self.exists else []
+        return "rebase-merge" in inside or "rebase-apply" in inside
+
     def stored(self, name: str) -> Json:
         data = read_bytes(path := self.vault.path(name))
         if not (found := parse_object(data)) and data != b"{}":
@@ -5067,7 +5182,9 @@ class Worktree:
         return Checkout(self.root, self.vault)
 
     def agents_files(self) -> Checkout:
-        if not os.path.isdir(git_dir := self.state.git_dir):
+        # In a fresh clone, git gives the same folder to the next worktree that is made.
+        owner = os.fsdecode(read_bytes(os.path.join(git_dir := self.state.git_dir, "gitdir")))
+        if os.path.basename(self.home) not in owner:
             raise Error(f"{git_dir} is gone; put it back, or copy the work from {self.path}.")
         return Checkout(self.path, self.vault, GIT_DIR=git_dir, GIT_WORK_TREE=self.path)
 
@@ -5082,33 +5199,67 @@ def measure(worktree: Worktree) -> Work:
     work, state = measure_checkout(worktree), worktree.state
     found = dict(work.files)
     if state.in_command and worktree.user_run():  # if its run was lost, we cannot tell: all is work
-        work.files = work.start | state.before_command
-    for written in reversed(state.by_products):
-        for path, (before, after) in written.items():
-            merged, clean = merge_file(worktree.vault, after, work.files[path], before)
+        work.files = work.start | Work(state.before_command).files
+    vault = worktree.vault
+    for written in reversed(state.by_products if state.in_command else by_products(worktree, work)):
+        for path, (start, *versions) in written.items():
+            # The agent may since have merged in commits of the user's that make the same change.
+            before, after = (carried_over(vault, start, v, work.start[path]) for v in versions)
+            merged, clean = merge_file(vault, after, work.files[path], before)
             work.files[path] = merged if clean else work.files[path]
     work.excluded += [p for p in differing(found, work.files) if work.files[p] == work.start[p]]
     return work
 
 
+def by_products(worktree: Worktree, work: Work) -> list[dict[str, list[str]]]:
+    """What commands wrote, less the files that an agent has since written with the same bytes."""
+    state = worktree.state
+    left = {path: after for written in state.by_products for path, (*_, after) in written.items()}
+    times = written_times(worktree, left)
+    own = {p for p in left if work.files[p] == left[p] and times[p] != state.written_at.get(p)}
+    return [{p: written[p] for p in written.keys() - own} for written in state.by_products]
+
+
+def written_times(worktree: Worktree, paths: Iterable[str]) -> dict[str, int]:
+    return {path: next(iter(file_stamp(os.path.join(worktree.path, path))), 0) for path in paths}
+
+
 def open_command(worktree: Worktree) -> None:
     """What setup and verify write is not the run's work, so we look before and after each."""
-    worktree.state.before_command = measure_checkout(worktree).files
-    worktree.state.in_command = True
+    state, work = worktree.state, measure_checkout(worktree)
+    state.by_products = by_products(worktree, work)
+    state.in_command, state.before_command = True, {"start": work.start, "files": work.files}
     worktree.vault.flush()
     worktree.save()
 
 
 def close_command(worktree: Worktree, alone: bool) -> None:
-    """Unless the command was `alone`, some of what has changed may be an agent's, so all is."""
+    """Note three versions of each file that it wrote: the work's start, before it, and after it.
+
+    Unless the command was `alone`, some of what has changed may be an agent's, so all is.
+    """
     if (state := worktree.state).in_command:
-        work = measure_checkout(worktree)
-        before = work.start | state.before_command
-        written = {path: [before[path], work.files[path]] for path in differing(before, work.files)}
+        work, earlier = measure_checkout(worktree), Work(state.before_command)
+        start, before = work.start | earlier.start, work.start | earlier.files
+        written = {p: [start[p], before[p], work.files[p]] for p in differing(before, work.files)}
         state.by_products += [written] if written and alone else []
+        state.written_at = written_times(worktree, itertools.chain(*state.by_products))
         state.in_command, state.before_command = False, {}
         worktree.vault.flush()
         worktree.save()
+
+
+def put_back_work(worktree: Worktree) -> None:
+    """A setup that runs again, as after a discard, must not write over what an agent has done."""
+    earlier, checkout, wanted = Work(worktree.state.before_command), worktree.agents_files(), {}
+    worked_on = differing(earlier.start, earlier.files)
+    for path, now in checkout.on_disk(worked_on).items():
+        both, clean = merge_file(worktree.vault, earlier.start[path], now, earlier.files[path])
+        if (version := both if clean else earlier.files[path]) != now:
+            wanted[path] = version
+    if wanted:
+        checkout.clear(wanted)
+        worktree.vault.export(wanted, worktree.path)
 
 
 def measure_checkout(worktree: Worktree) -> Work:
@@ -5116,7 +5267,7 @@ def measure_checkout(worktree: Worktree) -> Work:
     work.tip = checkout.commit()
     work.fork = fork_point(worktree, checkout, work.tip)
     paths = checkout.changed_since(work.fork, work.tip) | {*state.start, *state.watched}
-    paths = paths.union(state.before_command, *state.by_products)
+    paths = paths.union(Work(state.before_command).files, *state.by_products)
     paths = paths.union(*(applied.after for applied in worktree.applies)) - set(state.included)
     files = checkout.on_disk(paths)
     work.committed = checkout.as_committed(work.fork, paths)
@@ -5155,7 +5306,8 @@ def fork_point(worktree: Worktree, checkout: Checkout, tip: str) -> str:
     if theirs[0] != theirs[1]:  # the user may only be trying out the agent's own commits
         moves = checkout.answer("reflog", "--format=%H %gs")
         own = re.findall(r"(?m)^(\w+) (?:commit|cherry-pick|revert|.*\(pick\)|.*Merge made)", moves)
-        theirs = theirs[git.answer("merge-base", tip, theirs[0]) in own :]
+        if git.answer("merge-base", tip, theirs[0]) in (*own, *worktree.state.own_commits):
+            del theirs[0]
     shared = git.answer("merge-base", tip, *filter(None, theirs))
     return head if not shared or git.is_ancestor(shared, head) else shared
 
@@ -5185,7 +5337,7 @@ def restore_line_endings(checkout: Checkout, work: Work) -> None:
                 work.files[path] = vault.put(mode_of(new), restored)
 
 
-def standing(worktree: Worktree) -> dict[str, Applied]:
+def standing(worktree: Worktree, work: Work) -> dict[str, Applied]:
     """For each file, the newest apply that the user has not taken back."""
     applies = worktree.applies
     if not os.path.isdir(worktree.root):
@@ -5194,13 +5346,13 @@ def standing(worktree: Worktree) -> dict[str, Applied]:
     ours = worktree.users_files().on_disk(places)
 
     def stands(applied: Applied, path: str) -> bool:
-        place, before, after = (
-            applied.places.get(path, path),
-            applied.before[path],
-            applied.after[path],
-        )
-        if ours[place] in (applied.wrote.get(place), applied.was.get(place)):
-            return ours[place] == applied.wrote[place]
+        place = applied.places.get(path, path)
+        before, after = applied.before[path], applied.after[path]
+        if ours[place] == applied.wrote.get(place):
+            return True
+        older = [one.was.get(place) for one in applies[: applies.index(applied) + 1]]
+        if ours[place] in (*older, work.committed.get(path)):  # it has been put back
+            return False
         if not after:
             return not ours[place]
         return surviving(worktree.vault, before, after, ours[place]) != before
@@ -5212,8 +5364,9 @@ def find_pending(
     worktree: Worktree, work: Work, force: bool = False, whole: bool = False
 ) -> Pending:
     """With `force`, dropped work counts as removed. With `whole`, nothing counts as applied."""
-    vault, base, guarded = worktree.vault, dict(work.start), set(worktree.state.start)
-    for path, applied in ({} if whole else standing(worktree)).items():
+    vault, base, users_own = worktree.vault, dict(work.start), worktree.state.start
+    guarded = set(users_own)
+    for path, applied in ({} if whole else standing(worktree, work)).items():
         if path in base:
             base[path] = carried_over(vault, applied.start[path], applied.reached[path], base[path])
             # Without a reset, an agent that takes its own change back means to.
@@ -5221,8 +5374,11 @@ def find_pending(
                 guarded.add(path)
     changed = {path for path in guarded if base[path] != work.committed[path]}
     guarded = {path for path in changed if base[path] != work.files[path]}
+    # `git restore` leaves no trace but a file that is as committed again.
+    restored = any(work.files[p] == work.committed[p] != "" for p in guarded if p in users_own)
     # A reset that left one of the user's edits to a committed file in place threw none away.
-    was_reset = work.reset_at > 0 and not any(map(work.committed.get, changed - guarded))
+    spared = any(map(work.committed.get, changed - guarded))
+    was_reset = (work.reset_at > 0 or restored) and not spared
     if force or not guarded:
         return Pending(work, base, base)
     # A file that has its committed name again was not renamed by the agent.
@@ -5328,11 +5484,11 @@ def undo_apply(worktree: Worktree, markers: bool) -> Merge:
     last = applies.pop()
     swap = plan_swap(worktree, last.wrote, last.was, markers)
     if not markers:
-        refuse_conflicts(
-            swap.merge, "Nothing was undone", "undo with markers to settle that by hand"
-        )
-    worktree.state.applies = [applied.dump() for applied in applies]
-    commit_swap(worktree, swap, last.permissions, "Nothing was undone")
+        remedy = "undo with markers to settle that by hand"
+        refuse_conflicts(swap.merge, "Nothing was undone", remedy)
+    if swap.merge.writes or swap.merge.conflicts:  # otherwise it may only be stashed, and come back
+        worktree.state.applies = [applied.dump() for applied in applies]
+        commit_swap(worktree, swap, last.permissions, "Nothing was undone")
     return swap.merge
 
 
@@ -5375,6 +5531,7 @@ def close_journal(path: str) -> int:
                 swap.work_out(markers=False)
                 swap.carry_out(scratch, journal.permissions)
                 put_back = len(swap.merge.writes)
+                keep_old_versions(worktree, journal, swap.merge.conflicts)
                 remove_folder(scratch)
             flush_paths([worktree.root])
             os.unlink(path)
@@ -5385,6 +5542,17 @@ def close_journal(path: str) -> int:
             f"put the files back: {explain(error)}"
         ) from None
     return put_back
+
+
+def keep_old_versions(worktree: Worktree, journal: Journal, paths: list[str]) -> None:
+    """For the files that cannot be put back, because the user has edited the same lines since."""
+    if paths:
+        folder = state_path("recovered", journal.id)
+        worktree.vault.export({path: journal.was[path] for path in paths}, folder)
+        log(
+            f"An apply was cut short, and {shorten(', '.join(paths), 1000)} may have part of it, "
+            f"having been edited since; compare with the older text in {folder}."
+        )
 
 
 @contextmanager
@@ -5639,9 +5807,11 @@ def discard_checkout(worktree: Worktree, work: Work | None) -> None:
     vault = worktree.vault
     if work and worktree.exists:
         if work.tip not in ("", work.fork):  # git would collect them once the checkout is gone
-            revisions = "".join(f"{rev}\n" for rev in (work.tip, *option("--not", work.fork)))
-            pack = worktree.git.raw("pack-objects", "--revs", "--stdout", data=revisions.encode())
+            revisions = (f"{work.tip}\n^{work.fork}\n" if work.fork else f"{work.tip}\n").encode()
+            pack = worktree.git.raw("pack-objects", "--revs", "--stdout", data=revisions)
             replace_durably(vault.path("commits.pack"), pack)
+            worktree.state.own_commits = worktree.git("rev-list", "--stdin", data=revisions).split()
+            worktree.save()
         work.branch = worktree.agents_files().answer("symbolic-ref", "--short", "HEAD")
         vault.flush()
         replace_durably(vault.path("work.json"), work.encode())
@@ -6505,10 +6675,8 @@ def wake_queue() -> None:
 # A fresh interpreter for each run, since forking a threaded server is not safe.
 #
 # The launcher starts it and waits for one line. The supervisor prepares the first step, publishes
-# the run, starts the agent unless the queue is full, and answers; so a run that cannot start is
-# an error for the caller and leaves nothing. From then on it needs no one. It takes its steps,
-# records the outcome, and only then lets go of its lock. If it is killed, its guard (see Tree)
-# calls `rescue`. If the guard dies too, the next reader finds the lock free and calls `bury`.
+# the run, starts the agent unless the queue is full, and answers. So a run that cannot start is an
+# error for the caller, and leaves nothing. From then on the supervisor needs no one.
 
 LINGER_SECONDS = 30  # how long an agent may stay silent after its final event
 RETRY_SECONDS = 60  # how long it may go on retrying, if there is a fallback
@@ -7075,8 +7243,10 @@ class Supervisor:
         try:
             return self.perform(self.planner.command(kind, command))
         finally:
-            if self.planner.worktree:
-                close_command(self.planner.worktree, alone)
+            if worktree := self.planner.worktree:
+                if kind == "setup":
+                    put_back_work(worktree)
+                close_command(worktree, alone)
 
     def set_up(self) -> Outcome:
         worktree, command = self.planner.worktree, self.planner.setup_command()
@@ -7139,6 +7309,22 @@ class Supervisor:
         os.close(self.lock)
         runner.tree.release()
         wake_queue()
+
+
+# #################################################################################################
+# PART 4. INTERFACES
+#
+# An `Operation` is a function with a declaration of its arguments. The MCP tool, the command, its
+# help and its completion are all made from that declaration, and `Param.check` is the one place
+# where a value is converted or refused. So the three ways in cannot drift apart.
+#
+# A handler gets the checked arguments and a `Call`, which stands for whoever is asking: how long they
+# will wait, how to show them progress, and how many bytes they can take. It returns plain JSON. A
+# result counts as read only once the caller has had it, which is when `Call.delivered` is called.
+#
+# `Server` speaks JSON-RPC and MCP on two streams, with a thread for each request. `AgentServer` gives
+# it the operations as tools. The Qodalis proxy, in the next part, is its other subclass.
+# #################################################################################################
 
 
 # === 17. Calls ===================================================================================
@@ -7409,6 +7595,7 @@ ANY = Param("any", "flag", "Return as soon as one has ended.")
 
 
 # === 19. Results =================================================================================
+# What a caller is told of a run. Over MCP it must fit a reply, so every long part can be cut.
 
 BOUND_WARNING = "This client keeps its processes in a Windows job, so the run may end with it."
 LOG_TAIL, VERBOSE_LOG_TAIL = 500, MB  # characters of each raw log
@@ -7609,6 +7796,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
 
 
 # === 20. Operations ==============================================================================
+# All that a caller can ask for. Each names its MCP tool and then its command; either may be none.
 
 # --- Starting, listing and waiting ---
 
@@ -8481,9 +8669,9 @@ def discard_worktrees(call: Call, arguments: Json) -> Json:
             work = work_to_save(worktree, force)
             if stop_leftovers_of(worktree.runs()):  # they may have written as they ended
                 work = work_to_save(worktree, force)
+            saved = saved and bool(work and not work.left_out and not worktree.is_rebasing)
             discard_checkout(worktree, work)
             discarded.append(pid)
-            saved = saved and bool(work and not work.left_out)
     message = f"Discarded {counted(len(discarded), 'worktree')}."
     if discarded:
         message += (
@@ -8494,6 +8682,11 @@ def discard_worktrees(call: Call, arguments: Json) -> Json:
 
 
 def work_to_save(worktree: Worktree, force: bool) -> Work | None:
+    if worktree.is_rebasing and not force:
+        raise Error(
+            f"A rebase is unfinished in {worktree.path}, so some commits would not be saved; "
+            "finish or abort it there, or discard with force."
+        )
     try:
         work = measure(worktree) if worktree.has_work else None
     except (Error, OSError) as error:
@@ -8521,7 +8714,7 @@ def landed_runs() -> list[int]:
 
 def has_landed(worktree: Worktree) -> bool:
     with suppress(Error), holding(worktree):
-        if not worktree.user_run() and not (work := measure(worktree)).left_out:
+        if not worktree.user_run() and (work := work_to_save(worktree, force=False)):
             pending = find_pending(worktree, work)
             merge = plan_swap(worktree, pending.before, pending.after).merge
             return not merge.writes and not merge.conflicts
@@ -8883,6 +9076,7 @@ class Server:
 
 
 # === 22. Agent server ============================================================================
+# The operations as MCP tools, and the tasks that spare a client from polling.
 
 REPLY_BYTES = 32_000
 SHORT_WAIT_SECONDS = 50
@@ -9070,7 +9264,24 @@ def describe_tool(operation: Operation) -> Json:
     return {**described, "inputSchema": {**schema, **required}, "annotations": operation.hints}
 
 
+# #################################################################################################
+# PART 5. QODALIS
+#
+# A Qodalis CLI server is a web back end that offers its commands as MCP tools over HTTP. This part
+# lets a client that speaks only stdio use one. It has nothing to do with agents or runs.
+#
+# From the client down: `ProxyServer` hides the tools that the settings rule out. `RemoteServer` keeps
+# the list of tools. `Channel` makes MCP requests, and mends the session when it breaks. `Account`
+# signs in. `Exchange` is one HTTP request, on a connection from the `Pool`.
+#
+# Three rules explain most of the code. A call that may have changed something is never sent twice.
+# A wrong password is never tried often enough to lock the account. And no secret goes to another
+# host, into a log or into an error.
+# #################################################################################################
+
+
 # === 23. Qodalis settings ========================================================================
+# The QCLI_ variables, from the environment or a file.
 
 MCP_PATH = "/api/qcli/mcp"
 SESSIONS_PATH = "/api/v1/qcli/sessions"
@@ -9244,6 +9455,7 @@ def load_proxy_config(
 
 
 # === 24. Qodalis client ==========================================================================
+# From the bottom up: HTTP, event streams, signing in, MCP requests and the list of tools.
 
 TOOLS_TTL_SECONDS = 60
 IDLE_SECONDS = 30  # after which a connection is not used again
@@ -10047,6 +10259,7 @@ class RemoteServer:
 
 
 # === 25. Qodalis proxy ===========================================================================
+# The client's tools, served on stdio.
 
 
 class ProxyServer(Server):
@@ -10105,6 +10318,18 @@ class ProxyServer(Server):
         super().serve(source, output)
         self.remote.close()
         self.remote.log("stopped")
+
+
+# #################################################################################################
+# PART 6. SHELL
+#
+# `main` looks the first word up in COMMANDS, where a row joins an operation to its view and its exit
+# code. `parse_words` sorts the other words by the operation's own declaration. The reply is printed
+# as JSON for a program, or by the view for a person.
+#
+# Whatever an agent, a file name or a prompt contains goes through `harmless` on its way to a
+# terminal. Answers go to stdout and notes to stderr, so that an answer can be piped alone.
+# #################################################################################################
 
 
 # === 26. Terminal output =========================================================================
@@ -10806,6 +11031,7 @@ def view_uninstall(out: Screen, err: Screen, reply: Json) -> None:
 
 
 # === 28. Command line ============================================================================
+# From the words in argv to a command, and from its reply to an exit code.
 
 OUTPUT_FLAGS = (
     Param("json", "flag", "Print JSON, as when the output is piped."),
