@@ -256,6 +256,8 @@ while (asked := hear())["method"] != "session/prompt":
 prompt, argv = asked["params"]["prompt"][0]["text"], requests
 '''
 
+RETRYING = "emit('system', subtype='api_retry', error_status=429, error='rate_limit')"
+
 
 def script(*lines):
     return "".join(f"! {line}\n" for line in lines)
@@ -541,7 +543,7 @@ class Case(unittest.TestCase):
 
 
 class Runs(Case):
-    def test_each_agent_answers_through_the_shell_and_mcp(self):
+    def test_each_agents_answer_is_the_same_in_either_interface(self):
         client = self.server()
         for agent, model in MODELS.items():
             with self.subTest(agent):
@@ -670,26 +672,28 @@ class Runs(Case):
         )
         self.assert_answer(result, "fine")
 
-    def test_a_running_result_tells_of_retries_and_background_work(self):
-        pid = self.start(
-            script(
-                "emit('system', subtype='api_retry', error_status=429, error='rate_limit')",
-                "gate('a')",
-                "emit('system', subtype='background_tasks_changed', tasks=[{}])",
-                "say('first'); end(); gate('b')",
-                "message = {'content': [{'type': 'text', 'text': 'sub'}]}",
-                "emit('assistant', parent_tool_use_id='x', message=message)",
-                "say('second')",
-            )
-        )
+    def test_a_running_result_tells_of_a_retry_while_it_lasts(self):
+        pid = self.start(script(RETRYING, "gate('a'); say('through'); gate('b')"))
         self.assertIn("429", eventually(lambda: self.json("result", pid).get("retrying")))
         self.open_gate("a")
-        eventually(lambda: self.json("result", pid).get("background_tasks"))
+        eventually(lambda: "through" in self.json("result", pid).get("doing", ""))
         self.assertNotIn("retrying", self.json("result", pid))
-        self.open_gate("b")
-        self.assert_answer(result := self.wait(pid), "first\n\nsecond")
+
+    BACKGROUND = "emit('system', subtype='background_tasks_changed', tasks=[{}])"
+
+    def test_a_running_result_tells_of_background_work(self):
+        pid = self.start(script(self.BACKGROUND, "say('first'); end(); gate()"))
+        eventually(lambda: self.json("result", pid).get("background_tasks"))
+
+    def test_an_answer_after_background_work_is_added(self):
+        result = self.finish(script(self.BACKGROUND, "say('first'); end(); say('second')"))
+        self.assert_answer(result, "first\n\nsecond")
         self.assertEqual(result["usage"], {"input_tokens": 20, "output_tokens": 10})
-        self.assertNotIn("sub\n", self.cli("logs", pid).out)
+
+    def test_a_subagents_words_are_not_logged(self):
+        message = {"content": [{"type": "text", "text": "sub"}]}
+        result = self.finish(script(emit("assistant", parent_tool_use_id="x", message=message)))
+        self.assertNotIn("sub\n", self.cli("logs", result["pid"]).out)
 
     def test_a_verbose_result(self):
         pid = self.finish(script("tool('ls', 'a b')", "say('x')"))["pid"]
@@ -738,18 +742,24 @@ class Runs(Case):
             self.finish("hi", "-m", "forge", "--session-id", "0" * 8 + UUID[8:]), "session"
         )
 
-    def test_wait_timeout_any_and_exit_codes(self):
-        slow, bad = self.start(script("gate()")), self.start(script("fail('no')"))
-        self.wait(bad)
-        results = self.json("wait", slow, bad, slow, "--timeout", "0.1", code=124)
+    def test_a_timeout_marks_the_runs_that_go_on(self):
+        slow, done = self.start(script("gate()")), self.finish()["pid"]
+        results = self.json("wait", slow, done, slow, "--timeout", "0.1", code=124)
         self.assertEqual([r.get("timed_out") for r in results], [True, None, True])
-        self.assertEqual(
-            [r["status"] for r in self.json("wait", slow, bad, "--any")], ["running", "failed"]
-        )
+
+    def test_a_timeout_of_zero_is_no_limit(self):
+        pid = self.start(script("time.sleep(0.5)"))
+        self.assertEqual(self.wait(pid, "--timeout", "0", "--check")["status"], "completed")
+
+    def test_any_returns_when_one_has_ended(self):
+        slow, bad = self.start(script("gate()")), self.start(script("fail('no')"))
+        results = self.json("wait", slow, bad, "--any")
+        self.assertEqual([r["status"] for r in results], ["running", "failed"])
+
+    def test_a_failure_sets_the_exit_code_only_when_asked(self):
+        bad = self.json("run", "--wait", script("fail('no')"), code=1)["pid"]
+        self.cli("wait", bad)
         self.cli("wait", "--check", bad, code=1)
-        self.cli("run", "--wait", script("fail('no')"), code=1)
-        self.open_gate()
-        self.assertEqual(self.wait(slow, "--timeout", "0", "--check")["status"], "completed")
 
     def test_peek_shows_only_what_is_new(self):
         lines = (
@@ -772,7 +782,7 @@ class Runs(Case):
         )
         self.assertEqual((unknown["status"], unknown["agent"]), ("not_found", None))
 
-    def test_peeks_with_a_cursor_miss_and_repeat_nothing(self):
+    def test_peeks_with_a_cursor_give_each_event_once(self):
         said = [f"{n} " + "é" * (n % 7 * 900) for n in range(150)]
         prompt = script("for n in range(150): say(f'{n} ' + 'é' * (n % 7 * 900)); time.sleep(.005)")
         pids, client = [self.start(prompt), self.start(prompt, "-m", "gemini-x")], self.server()
@@ -784,7 +794,10 @@ class Runs(Case):
             more = any(one["truncated"] or one["status"] == "running" for one in reply["processes"])
             cursor = reply["cursor"]
         self.assertEqual(heard, [said, said])
-        self.assertIn("cursor", client.refusal("peek", pids=pids, cursor=f"{pids[0]}:5"))
+
+    def test_a_made_up_cursor_is_refused(self):
+        pid = self.finish()["pid"]
+        self.assertIn("cursor", self.server().refusal("peek", pids=[pid], cursor=f"{pid}:5"))
 
     def test_logs_follow(self):
         pid = self.start(script("say('one'); tool('ls', 'a.txt'); gate(); say('two')"))
@@ -1079,7 +1092,7 @@ class OldClis(Case):
 class Values(Case):
     """Values as clients and people send them."""
 
-    def test_numbers_flags_and_lists_may_come_as_text(self):
+    def test_any_kind_of_value_may_come_as_text(self):
         client, pid = self.server(), self.finish()["pid"]
         result = client.tool("get_result", pid=pid, verbose=True)
         self.assertEqual(client.tool("get_result", pid=str(pid), verbose="true"), result)
@@ -1279,10 +1292,8 @@ class Store(Case):
         return folder
 
     @posix
-    def test_layout_and_privacy(self):
-        folder = self.work / "é_😀"
-        long = folder.joinpath(*["日本語" * 10] * 3)
-        long.mkdir(parents=True)
+    def test_the_layout_is_the_npm_tools(self):
+        (folder := self.work / "é_😀").mkdir()
         pid = self.finish("hi", "--cwd", folder)["pid"]
         self.assertTrue(self.folder(pid).parent.name.endswith("_2fwork_2f_e9_5f_d83d_de00"))
         meta = json.loads((self.folder(pid) / "meta.json").read_text())
@@ -1293,28 +1304,35 @@ class Store(Case):
         self.assertEqual(
             (self.folder(pid) / "child-pid").read_text(), f"{self.call_of(pid)['pid']}\n"
         )
-        self.assert_answer(self.finish("hi", "--cwd", long), "OK")
-        self.assertEqual(
-            {path.stat().st_mode & 0o777 for path in [self.store, *self.store.rglob("*")]},
-            {0o600, 0o700},
-        )
 
-    def test_runs_of_the_npm_tool_are_read_and_never_signalled(self):
-        (self.npm_run(999_999_990) / "exit-status.json").write_text(
-            '{"status":"completed","exitCode":0}'
-        )
+    @posix
+    def test_a_work_folder_may_have_a_long_path(self):
+        (long := self.work.joinpath(*["日本語" * 10] * 3)).mkdir(parents=True)
+        self.assert_answer(self.finish("hi", "--cwd", long), "OK")
+
+    @posix
+    def test_the_store_is_private(self):
+        self.finish()
+        modes = {path.stat().st_mode & 0o777 for path in [self.store, *self.store.rglob("*")]}
+        self.assertEqual(modes, {0o600, 0o700})
+
+    def test_runs_of_the_npm_tool_are_read(self):
+        ended = '{"status":"completed","exitCode":0}'
+        (self.npm_run(999_999_990) / "exit-status.json").write_text(ended)
         self.npm_run(999_999_991)
+        self.assertEqual([r["status"] for r in self.json("ps")], ["completed", "failed"])
+        self.assert_answer(self.wait(999_999_990), "The answer is 42.")
+        self.assert_failure(self.wait(999_999_991), "lost")
+        self.assertEqual(self.json("cleanup")["removed"], 2)
+
+    def test_a_run_of_the_npm_tool_is_never_signalled(self):
         with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
             self.npm_run(other.pid)
-            self.assertEqual(
-                [r["status"] for r in self.json("ps")], ["running", "completed", "failed"]
-            )
+            self.assertEqual([r["status"] for r in self.json("ps")], ["running"])
             self.assertIn("npm", self.refusal("kill", other.pid))
             self.assertIsNone(other.poll())
             other.communicate(b"\n")
-        self.assert_answer(self.wait(999_999_990), "The answer is 42.")
         self.assert_failure(self.wait(other.pid), "lost")
-        self.assertEqual(self.json("cleanup")["removed"], 3)
 
     def test_a_run_stored_in_format_1_opens_whole(self):
         """Users have such runs, so this record must never be edited to suit the code."""
@@ -1384,7 +1402,7 @@ class Store(Case):
         client.tool("get_result", pid=unread)
         self.assertEqual(self.json("cleanup")["removedPids"], [unread])
 
-    def test_a_server_lists_its_neighbourhood_and_cleans_only_its_own(self):
+    def test_a_server_lists_its_neighbourhood(self):
         (self.home / "work2").mkdir()
         near, far = self.finish()["pid"], self.finish("hi", "--cwd", self.home / "work2")["pid"]
         client = self.server()
@@ -1396,8 +1414,12 @@ class Store(Case):
         self.assertEqual(
             [row["pid"] for row in client.tool("list_processes", all=True)], [near, far, own]
         )
+
+    def test_a_server_cleans_only_its_own(self):
+        client, other = self.server(), self.finish()["pid"]
+        own = client.tool("run", prompt="hi", workFolder=str(self.work), wait=True)["pid"]
         self.assertEqual(client.tool("cleanup_processes")["removedPids"], [own])
-        self.assertEqual(len(self.json("ps")), 2)
+        self.assertEqual([row["pid"] for row in self.json("ps")], [other])
 
 
 # === 4. Lifetime =================================================================================
@@ -1412,8 +1434,7 @@ if not WINDOWS:
 
 
 class Lifetime(Case):
-    def test_kill_ends_the_whole_tree_and_nothing_else(self):
-        other = self.start(script("gate()"))
+    def test_kill_ends_the_whole_tree(self):
         stubborn = "child('signal.signal(signal.SIGTERM, signal.SIG_IGN)', start_new_session=True)"
         pid = self.start(script("say('partial')", *BROOD, stubborn, "gate('never')"))
         family = [*self.children(len(BROOD) + 1), self.call_of(pid)["pid"]]
@@ -1422,8 +1443,13 @@ class Lifetime(Case):
         self.assert_failure(result := self.json("result", pid), "killed")
         self.assertEqual((result["exitCode"], result["agentOutput"]["message"]), (143, "partial"))
         self.assertEqual(self.json("kill", pid)["status"], "failed")
-        self.open_gate()
-        self.assertEqual(self.wait(other)["status"], "completed")
+
+    def test_kill_spares_other_runs(self):
+        other, pid = (self.start(script("child(); gate()")) for _ in range(2))
+        children = self.children(2)
+        self.json("kill", pid)
+        self.assertEqual(sorted(map(alive, children)), [False, True])
+        self.assertEqual(self.json("result", other)["status"], "running")
 
     @posix
     def test_an_agent_that_exits_zero_on_term_was_still_killed(self):
@@ -1569,14 +1595,20 @@ class Queue(Case):
         ]
         self.assertEqual(began, sorted(began))
 
-    def test_dead_runs_free_their_places_and_queued_time_is_not_counted(self):
+    def test_dead_runs_free_their_places(self):
         self.env["AI_CLI_MAX_PARALLEL"] = "1"
-        first, second = self.start(script("gate()")), self.start()
-        third = self.start("hi", "--max-seconds", "2")
-        self.json("wait", third, "--timeout", "2.5", code=124)
+        first, second, third = self.start(script("gate()")), self.start(), self.start()
         kill_hard(second)
         kill_hard(first)
         self.assert_answer(self.wait(third), "OK")
+
+    def test_queued_time_is_not_counted(self):
+        self.env["AI_CLI_MAX_PARALLEL"] = "1"
+        self.start(script("gate()"))
+        pid = self.start("hi", "--max-seconds", "2")
+        self.json("wait", pid, "--timeout", "2.5", code=124)
+        self.open_gate()
+        self.assert_answer(self.wait(pid), "OK")
 
     def test_a_limit_on_one_agent_holds_up_no_other(self):
         self.configure({"agents": {"codex": {"max_parallel": 1}}})
@@ -1601,17 +1633,27 @@ class Delegation(Case):
     def argv_of(self, result):
         return " ".join(self.call_of(result["pid"])["argv"])
 
-    def test_a_session_goes_to_its_owner_and_only_claude_forks(self):
-        for agent, model in MODELS.items():
-            first = self.finish("hi", "-m", model)
-            second = self.finish("more", "--session-id", first["session_id"])
+    def continued(self, option, key):
+        """For each agent: a result, then that of a run which goes on from it."""
+        firsts = {agent: self.finish("hi", "-m", model) for agent, model in MODELS.items()}
+        return {a: (one, self.finish("more", option, one[key])) for a, one in firsts.items()}
+
+    def forkers(self, pairs):
+        return [a for a, (old, new) in pairs.items() if old["session_id"] != new["session_id"]]
+
+    def test_a_session_goes_to_its_owner(self):
+        for agent, (_, second) in self.continued("--session-id", "session_id").items():
             self.assertEqual((second["agent"], second["status"]), (agent, "completed"))
-            self.assertEqual(second["session_id"] == first["session_id"], agent != "claude")
-            third = self.finish("more", "--follow-up", second["pid"])
-            self.assertEqual(
-                third["session_id"] == second["session_id"], agent in ("gemini", "forge")
-            )
-            self.assertEqual(self.call_of(third["pid"])["prompt"], "more")
+
+    def test_only_claude_forks_a_named_session(self):
+        self.assertEqual(self.forkers(self.continued("--session-id", "session_id")), ["claude"])
+
+    def test_a_follow_up_forks_where_it_can(self):
+        pairs = self.continued("--follow-up", "pid")
+        self.assertEqual(self.forkers(pairs), ["claude", "codex", "opencode"])
+        self.assertEqual(
+            {self.call_of(new["pid"])["prompt"] for _, new in pairs.values()}, {"more"}
+        )
 
     def test_unsafe_resumes_are_refused(self):
         busy = self.start(script("gate()"), "-m", "codex")
@@ -1680,22 +1722,24 @@ class Delegation(Case):
         self.assertEqual(json.loads(result["agentOutput"]["message"])["access"], "edit")
 
     @needs_git
-    def test_a_review_is_fresh_read_only_and_sees_the_diff(self):
+    def test_a_review_sees_the_work_where_it_was_done(self):
         self.repository({"a.txt": "old\n"})
         for words in (["--worktree"], []):
             author = self.finish(
                 "Fix the kiwi.\n" + script("write('a.txt', 'new\\n'); write('b', 'added')"), *words
             )
-            review = self.finish("", "--review", author["pid"])
-            call = self.call_of(review["pid"])
+            call = self.call_of(self.finish("", "--review", author["pid"])["pid"])
             self.assertRegex(call["prompt"], r"(?s)Fix the kiwi.*-old\n\+new.*\+added")
-            self.assertEqual(
-                (review["access"], call["cwd"]), ("read-only", self.call_of(author["pid"])["cwd"])
-            )
-            self.assertNotIn("--resume", call["argv"])
-        self.assertIn(
-            "read-only", self.refusal("run", "--review", author["pid"], "--access", "full", code=2)
-        )
+            self.assertEqual(call["cwd"], self.call_of(author["pid"])["cwd"])
+
+    def test_a_review_has_a_fresh_session(self):
+        review = self.finish("", "--review", self.finish()["pid"])
+        self.assertNotIn("--resume", self.call_of(review["pid"])["argv"])
+
+    def test_a_review_is_read_only(self):
+        pid = self.finish()["pid"]
+        self.assertEqual(self.finish("", "--review", pid)["access"], "read-only")
+        self.assertIn("read-only", self.refusal("run", "--review", pid, "--access", "full", code=2))
 
 
 class Access(Case):
@@ -3701,7 +3745,6 @@ if not script and (lines := sorted(os.listdir(play := os.path.join(home, "play")
     os.remove(file.name)
 """
 QUOTA = "fail('API Error: 429 rate limit exceeded')"
-RETRYING = "emit('system', subtype='api_retry', error_status=429, error='rate_limit')"
 HANG = "note('children', os.getpid()); child(); child(start_new_session=True); gate('never')"
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
@@ -4044,13 +4087,20 @@ class Waiting(StepsCase):
         self.open_gate()
         self.assert_answer(self.wait(pid), ".git a.txt late sub")
 
-    def test_follow_ups_and_reviews_go_on_after_a_failure(self):
+    def after_a_failure(self, link):
+        """The turn of a run that fails, then that of one which was waiting for it."""
         pid = self.busy("write('new', 'late work'); fail('broken')", "--worktree")
-        follower, reviewer = (self.start("x", link, pid) for link in ("--follow-up", "--review"))
+        waiter = self.start("x", link, pid)
         self.open_gate()
-        self.json("wait", "--check", follower, reviewer)
-        self.assertEqual(self.turns(follower)[0]["resumed"], self.turns(pid)[0]["session"])
-        self.assertIn("+late work", self.turns(reviewer)[0]["prompt"])
+        self.json("wait", "--check", waiter)
+        return self.turns()
+
+    def test_a_follow_up_goes_on_after_a_failure(self):
+        failed, follower = self.after_a_failure("--follow-up")
+        self.assertEqual(follower["resumed"], failed["session"])
+
+    def test_a_review_goes_on_after_a_failure(self):
+        self.assertIn("+late work", self.after_a_failure("--review")[1]["prompt"])
 
     def test_a_kill_cancels_all_that_waits(self):
         pid = self.busy()
@@ -4085,13 +4135,17 @@ class Waiting(StepsCase):
         self.wait(pid)
         self.assertIn("needed", self.turns(pid)[0]["prompt"])
 
-    def test_an_interrupt_stops_the_run_and_goes_on_in_its_session(self):
-        pid = self.start(script("write('half', 'x')", HANG), "--worktree")
-        family = self.children(3)
-        result = self.finish(script("say(open('half').read())"), "--follow-up", pid, "--interrupt")
-        self.assert_answer(result, "x")
+    def test_an_interrupt_stops_the_run(self):
+        pid, family = self.start(script(HANG)), self.children(3)
+        result = self.finish("more", "--follow-up", pid, "--interrupt")
         self.assert_failure(self.wait(pid), "killed", str(result["pid"]))
         self.assert_gone(family)
+
+    def test_an_interrupt_goes_on_where_the_run_was(self):
+        pid = self.start(script("write('half', 'x'); note('ready'); gate()"), "--worktree")
+        self.notes("ready")
+        result = self.finish(script("say(open('half').read())"), "--follow-up", pid, "--interrupt")
+        self.assert_answer(result, "x")
         self.assertEqual(self.turns()[1]["resumed"], self.turns()[0]["session"])
 
     def test_interrupting_a_follow_up_that_still_waits_keeps_the_session(self):
@@ -4296,15 +4350,14 @@ class StepReports(StepsCase):
         )
         self.assertEqual(result["usage"], {"input_tokens": 54, "output_tokens": 27})
 
-    def test_logs_and_peek_show_every_step_in_order(self):
-        pid = self.many_steps()["pid"]
-        for shown in (
-            self.cli("logs", pid).out,
-            self.server().text("peek", pids=[pid], cursor="start"),
-        ):
-            self.assertRegex(
-                shown, "(?s)setup: echo ready.*one.*gpt-5.5.*two.*verify: .*three.*verify: "
-            )
+    IN_ORDER = "(?s)setup: echo ready.*one.*gpt-5.5.*two.*verify: .*three.*verify: "
+
+    def test_logs_show_every_step_in_order(self):
+        self.assertRegex(self.cli("logs", self.many_steps()["pid"]).out, self.IN_ORDER)
+
+    def test_peek_shows_every_step_in_order(self):
+        shown = self.server().text("peek", pids=[self.many_steps()["pid"]], cursor="start")
+        self.assertRegex(shown, self.IN_ORDER)
 
     def test_a_running_check_is_what_the_run_is_doing(self):
         pid = self.start("task", "--verify", self.command("gate()"))
@@ -4495,30 +4548,41 @@ class Schemas(unittest.TestCase):
 
 
 class Configuration(Case):
-    def test_aliases_are_added_used_and_removed(self):
-        added = self.json("alias", "add", "codex-ultra", "gpt-5.5", "--effort", " HIGH ")
-        alias = {"name": "codex-ultra", "resolvesTo": "gpt-5.5", "agent": "codex"}
-        self.assertEqual(
-            (added["status"], added["alias"]),
-            ("added", {**alias, "defaultReasoningEffort": "high"}),
-        )
-        self.assertEqual(self.json("alias", "add", "codex-ultra", "gpt-5.5")["status"], "updated")
-        self.assertEqual(self.json("models")["aliases"][1], alias)
-        self.assertEqual(self.finish("hi", "-m", "codex-ultra")["model"], "codex-ultra")
+    ALIAS = {"name": "codex-ultra", "resolvesTo": "gpt-5.5", "agent": "codex"}
+
+    def add_alias(self, *words):
+        return self.json("alias", "add", "codex-ultra", "gpt-5.5", *words)
+
+    def test_an_alias_is_added(self):
+        added = self.add_alias("--effort", " HIGH ")
+        alias = {**self.ALIAS, "defaultReasoningEffort": "high"}
+        self.assertEqual((added["status"], added["alias"]), ("added", alias))
+
+    def test_adding_an_alias_again_replaces_it(self):
+        self.add_alias("--effort", "high")
+        self.assertEqual(self.add_alias()["status"], "updated")
+        self.assertEqual(self.json("models")["aliases"][1], self.ALIAS)
+
+    def test_a_run_uses_an_alias(self):
+        self.add_alias()
+        result = self.finish("hi", "-m", "codex-ultra")
+        self.assertEqual(result["model"], "codex-ultra")
+        self.assertIn("gpt-5.5", " ".join(self.call_of(result["pid"])["argv"]))
+
+    def test_a_mistyped_alias_gets_a_hint(self):
+        self.add_alias()
         mistyped = self.finish(script("fail('no such model')"), "-m", "codex-ulta")
         self.assert_failure(mistyped, "agent", "did you mean codex-ultra")
         self.assertIn("did you mean codex-ultra", self.refusal("alias", "rm", "codex-ultr"))
-        self.assertEqual(
-            self.json("alias", "rm", "codex-ultra")["restoredDefault"]["resolvesTo"], "gpt-6-astra"
-        )
-        for words in (
-            "sonnet opus",
-            "oc-x opus",
-            "1x opus",
-            "a claude-ultra",
-            "a a",
-            "a gemini-x --effort low",
-        ):
+
+    def test_removing_an_alias_restores_the_built_in_one(self):
+        self.add_alias()
+        restored = self.json("alias", "rm", "codex-ultra")["restoredDefault"]
+        self.assertEqual(restored["resolvesTo"], "gpt-6-astra")
+
+    def test_a_bad_alias_is_refused(self):
+        bad_names = "sonnet opus", "oc-x opus", "1x opus"
+        for words in (*bad_names, "a claude-ultra", "a a", "a gemini-x --effort low"):
             self.refusal("alias", "add", *words.split())
         self.assertEqual(len(self.json("alias", "list")["aliases"]), 6)
 
@@ -4527,20 +4591,25 @@ class Configuration(Case):
             list(pool.map(lambda n: self.json("alias", "add", f"a{n}", "opus"), range(12)))
         self.assertEqual(len(self.json("alias", "list")["aliases"]), 18)
 
-    @posix
-    def test_writing_keeps_a_link_its_mode_and_the_agents(self):
-        target = self.home / "dotfile.json"
-        target.write_text('{"agents": {"codex": {}}}')
-        target.chmod(0o640)
-        link = self.configure({})
-        link.unlink()
-        link.symlink_to(target)
+    def test_writing_keeps_the_other_settings(self):
+        path = self.configure(before := {"agents": {"codex": {}}})
         self.json("alias", "add", "a", "opus")
-        self.assertEqual(
-            json.loads(target.read_text()),
-            {"agents": {"codex": {}}, "model_aliases": {"a": {"model": "opus"}}},
-        )
-        self.assertEqual((link.is_symlink(), target.stat().st_mode & 0o777), (True, 0o640))
+        added = {"model_aliases": {"a": {"model": "opus"}}}
+        self.assertEqual(json.loads(path.read_text()), before | added)
+
+    @posix
+    def test_writing_goes_through_a_link(self):
+        link = self.configure({})
+        link.symlink_to(link.rename(self.home / "dotfile.json"))
+        self.json("alias", "add", "a", "opus")
+        self.assertIn("opus", (self.home / "dotfile.json").read_text())
+        self.assertTrue(link.is_symlink())
+
+    @posix
+    def test_writing_keeps_the_mode(self):
+        (path := self.configure({})).chmod(0o640)
+        self.json("alias", "add", "a", "opus")
+        self.assertEqual(path.stat().st_mode & 0o777, 0o640)
 
     def test_files_as_people_save_them(self):
         self.configure(b'\xef\xbb\xbf{\r\n"model_aliases": {"a": {"model": "opus"}}}\r\n')
@@ -4560,7 +4629,8 @@ class Configuration(Case):
         self.assertEqual(self.json("ps"), [])
         self.assertIn("no.json", self.refusal("models", env={"AI_CLI_CONFIG_PATH": "no.json"}))
 
-    def test_agents_in_the_config_and_bad_entries(self):
+    def configure_agents(self):
+        """Some entries are bad, which must not trouble the others."""
         command = [sys.executable, str(self.home / "agent.py")]
         agents = {
             "claude": {"args": ["--extra"], "env": {"KEY": "hunter2"}},
@@ -4569,20 +4639,38 @@ class Configuration(Case):
             "gemini": {"args": "oops"},
         }
         self.configure({"agents": agents, "model_aliases": {"bad": {"model": 5}}})
+
+    def test_a_built_in_agent_gets_its_settings(self):
+        self.configure_agents()
         call = self.call_of(self.finish()["pid"])
         self.assertEqual((call["argv"][0], call["env"]["KEY"]), ("--extra", "hunter2"))
+
+    def test_an_agents_variables_are_not_stored(self):
+        self.configure_agents()
+        self.finish()
+        files = [path for path in self.store.rglob("*") if path.is_file()]
+        self.assertEqual([path for path in files if b"hunter2" in path.read_bytes()], [])
+
+    def test_a_users_agent_may_answer_in_plain_text(self):
+        self.configure_agents()
         self.assert_answer(self.finish(script(r"raw('\n a\n\nb \n\n')"), "-m", "local"), "a\n\nb")
+
+    def test_a_users_agent_is_followed_up_from_a_digest(self):
+        self.configure_agents()
         self.assert_answer(clone := self.finish("hi", "-m", "clone"), "OK")
-        self.assertEqual(
-            self.finish("more", "--follow-up", clone["pid"])["handoff_from"], clone["pid"]
-        )
+        follower = self.finish("more", "--follow-up", clone["pid"])
+        self.assertEqual(follower["handoff_from"], clone["pid"])
+
+    def test_a_bad_entry_is_named(self):
+        self.configure_agents()
         self.assertIn("args must be a list", self.refusal("run", "x", "-m", "gemini-x"))
         self.assertIn('alias "bad"', self.refusal("run", "x", "-m", "bad"))
         self.assertEqual(len(self.json("doctor")["errors"]), 2)
+
+    def test_a_bad_alias_can_be_removed(self):
+        self.configure_agents()
         self.json("alias", "rm", "bad")
-        self.assertFalse(
-            [p for p in self.store.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
-        )
+        self.assertNotIn("errors", self.json("alias", "list"))
 
     def test_doctor(self):
         report = self.json(
@@ -4605,29 +4693,44 @@ class Configuration(Case):
         self.assertNotIn("SECRET", done.out + done.err)
 
     @posix
-    def test_agents_and_their_node_are_found_with_a_bare_path(self):
-        bare = {"PATH": str(self.home / "empty")}
+    def test_agents_are_found_with_a_bare_path(self):
         for place in (
             ".local/share/fnm/node-versions/v22.1.0/installation/bin",
             *(".nvm/versions/node/v9.0.0/bin", ".nvm/versions/node/v20.1.0/bin"),
             *(".bun/bin", ".volta/bin", ".local/bin"),
         ):
             program = self.shim(self.home / place, "claude")
-            self.shim(self.home / place, "node")
-            found = self.json("doctor", env=bare)["claude"]
+            found = self.json("doctor", env={"PATH": str(self.home / "empty")})["claude"]
             self.assertEqual(found["resolvedPath"], str(program))
-        path = self.call_of(self.finish(env=bare)["pid"])["env"]["PATH"]
-        self.assertEqual(path, f"{program.parent}:{bare['PATH']}")
+
+    @posix
+    def test_an_agent_finds_the_node_beside_it(self):
+        folder, bare = self.home / ".volta/bin", self.home / "empty"
+        for name in ("claude", "node"):
+            self.shim(folder, name)
+        call = self.call_of(self.finish(env={"PATH": str(bare)})["pid"])
+        self.assertEqual(call["env"]["PATH"], f"{folder}:{bare}")
+
+    @posix
+    def test_claudes_local_install_comes_before_the_path(self):
         local = self.shim(self.home / ".claude/local", "claude")
         self.assertEqual(self.json("doctor")["claude"]["resolvedPath"], str(local))
-        chosen = self.json("doctor", env={"CLAUDE_CLI_NAME": str(program)})["claude"]
-        self.assertEqual((chosen["resolvedPath"], chosen["lookup"]), (str(program), "env"))
+
+    @posix
+    def test_a_variable_names_the_program(self):
+        self.shim(self.home / ".claude/local", "claude")
+        program = str(self.shim(self.home / "elsewhere", "claude"))
+        chosen = self.json("doctor", env={"CLAUDE_CLI_NAME": program})["claude"]
+        self.assertEqual((chosen["resolvedPath"], chosen["lookup"]), (program, "env"))
 
     @unittest.skipUnless(WINDOWS, "needs cmd.exe")
-    def test_an_npm_shim_is_bypassed_and_another_batch_file_gets_no_syntax(self):
-        model = "a&echo>pwned%PATH%"
-        self.assertIn("batch file", self.refusal("run", "x", "-m", model))
-        folder = self.home / "bin"
+    def test_a_batch_file_gets_no_syntax(self):
+        self.assertIn("batch file", self.refusal("run", "x", "-m", "a&echo>pwned%PATH%"))
+        self.assertEqual(os.listdir(self.work), [])
+
+    @unittest.skipUnless(WINDOWS, "needs cmd.exe")
+    def test_an_npm_shim_is_bypassed(self):
+        model, folder = "a&echo>pwned%PATH%", self.home / "bin"
         shutil.copy(sys.executable, folder / "node.exe")  # Python plays Node
         (folder / "cli.js").write_text("import sys; sys.argv.insert(1, 'claude')\n" + STAND_IN)
         (folder / "claude.cmd").write_text('@ECHO off\nendLocal & "%_prog%"  "%dp0%\\cli.js" %*\n')
@@ -4680,7 +4783,7 @@ class Protocol(Case):
         client.ask("initialize", {**LEGACY, "clientInfo": {"name": "gemini-cli-mcp-client"}})
         self.assertEqual(client.call("list_processes")["result"]["structuredContent"], {})
 
-    def test_junk_is_answered_and_survived(self):
+    def test_each_line_of_junk_gets_one_error(self):
         client = self.server()
         for line, code in [
             (b"junk", -32700),
@@ -4699,14 +4802,10 @@ class Protocol(Case):
             self.assertEqual(
                 [(m.get("id"), m["error"]["code"]) for m in client.received[:-1]], [(None, code)]
             )
-        client.write(
-            {
-                "jsonrpc": "2.0",
-                "id": 0,
-                "method": "tools/call",
-                "params": {"name": "run", "arguments": []},
-            }
-        )
+
+    def test_a_malformed_call_is_invalid_params(self):
+        client, params = self.server(), {"name": "run", "arguments": []}
+        client.write({"jsonrpc": "2.0", "id": 0, "method": "tools/call", "params": params})
         self.assertEqual(client.answer(0)["error"]["code"], -32602)
         self.assertEqual(client.call("rn")["error"]["code"], -32602)
 
@@ -4739,24 +4838,30 @@ class Protocol(Case):
             with self.subTest(arguments):
                 self.assertIn(expected, client.refusal(tool, **arguments))
 
-    def test_a_wait_reports_progress_blocks_nothing_and_can_be_cancelled(self):
-        client = self.server()
-        number = client.begin(
-            "run",
-            {"progressToken": 0},
-            prompt=script("gate(); say('x')"),
-            workFolder=str(self.work),
-            wait=True,
+    def waiting(self, client):
+        """Begin a call that waits for a run at the gate. Return its number once it is waiting."""
+        start = {"prompt": script("gate(); say('x')"), "workFolder": str(self.work), "wait": True}
+        number = client.begin("run", {"progressToken": 0}, **start)
+        eventually(lambda: client.notices("notifications/progress"))
+        return number
+
+    def test_a_wait_reports_progress(self):
+        self.waiting(client := self.server())
+        first, second, *_ = eventually(
+            lambda: (notices := client.notices("notifications/progress"))[1:] and notices
         )
-        eventually(lambda: len(client.notices("notifications/progress")) >= 2)
         self.assertEqual(
-            [
-                (p["progressToken"], p["progress"])
-                for p in client.notices("notifications/progress")[:2]
-            ],
-            [(0, 1), (0, 2)],
+            [(p["progressToken"], p["progress"]) for p in (first, second)], [(0, 1), (0, 2)]
         )
-        client.cancel(number)
+
+    def test_a_wait_blocks_no_other_call(self):
+        number = self.waiting(client := self.server())
+        self.assertEqual([row["status"] for row in client.tool("list_processes")], ["running"])
+        self.assertNotIn(number, client.answers)
+
+    def test_a_cancelled_wait_leaves_the_run_going(self):
+        client = self.server()
+        client.cancel(number := self.waiting(client))
         (row,) = client.tool("list_processes")
         self.open_gate()
         self.assert_answer(client.tool("wait", pids=[row["pid"]])[0], "x")
@@ -4803,7 +4908,7 @@ class Protocol(Case):
     def test_a_request_needs_no_initialize(self):
         self.assertEqual(self.server(revision=None).tool("list_processes"), [])
 
-    def test_the_end_of_input_answers_what_was_asked_and_exits(self):
+    def test_what_was_asked_is_answered_at_the_end_of_input(self):
         client = self.server()
         number = client.begin("run", prompt=script("gate()"), workFolder=str(self.work), wait=True)
         self.assertEqual((client.close(), client.process.returncode), ("", 0))
@@ -5140,41 +5245,59 @@ class Proxy(Case):
         )
         return client
 
-    def test_tools_and_results_pass_through_on_one_lazy_connection(self):
-        client = self.proxy()
-        self.assertIn(self.mock.url, client.opened["instructions"])
+    def test_it_connects_only_when_needed(self):
+        self.assertIn(self.mock.url, self.proxy().opened["instructions"])
         self.assertEqual(self.mock.seen, [])
-        self.assertEqual(client.ask("tools/list")["result"]["tools"], [READ, WRITE])
-        result = client.call("write", _meta={**MODERN, "trace": 1}, a=[None])["result"]
+
+    def test_tools_pass_through(self):
+        self.assertEqual(self.proxy().ask("tools/list")["result"]["tools"], [READ, WRITE])
+
+    def test_a_call_passes_through(self):
+        result = self.proxy().call("write", _meta={**MODERN, "trace": 1}, a=[None])["result"]
         self.assertEqual(result["content"], [{"type": "text", "text": "é\u2028"}])
         self.assertEqual(
             result["structuredContent"],
             {"name": "write", "arguments": {"a": [None]}, "_meta": {"trace": 1}},
         )
+
+    def test_one_session_serves_every_request(self):
+        client = self.proxy()
+        client.names()
+        client.text("write")
         self.assertEqual(
             [r["method"] for r in self.mock.seen],
             ["initialize", "notifications/initialized", "tools/list", "tools/call"],
         )
         self.assertEqual(len({r["peer"] for r in self.mock.seen[:3]}), 1)
+        self.assertEqual(self.mock.seen[-1]["headers"]["MCP-Protocol-Version"], "2025-06-18")
+
+    def test_a_local_server_is_reached_directly(self):
+        self.proxy().names()
         paths = {r["path"] for r in self.mock.seen}  # by way of http_proxy they would be URLs
         self.assertEqual(paths, {"/api/qcli/mcp"})
-        self.assertEqual(self.mock.seen[-1]["headers"]["MCP-Protocol-Version"], "2025-06-18")
-        self.assertIn(
-            "Mind the gap.",
-            client.ask("server/discover", {"_meta": MODERN})["result"]["instructions"],
-        )
 
-    def test_filters_govern_listing_and_calling(self):
-        for settings, setting in [
-            ({"READ_ONLY": "Yes"}, "QCLI_READ_ONLY"),
-            ({"TOOLS": " re*, ,"}, "QCLI_TOOLS"),
-            ({"EXCLUDE": "write,READ"}, "QCLI_EXCLUDE"),
-        ]:
-            client = self.proxy(**settings)
-            self.assertEqual(client.names(), ["read"])
-            error = client.call("write")["error"]
-            self.assertEqual((error["code"], setting in error["message"]), (-32602, True))
+    def test_the_servers_instructions_pass_through(self):
+        (client := self.proxy()).names()
+        found = client.result("server/discover", _meta=MODERN)
+        self.assertIn("Mind the gap.", found["instructions"])
+
+    FILTERS = {"READ_ONLY": "Yes", "TOOLS": " re*, ,", "EXCLUDE": "write,READ"}
+
+    def test_filters_govern_listing(self):
+        for name, value in self.FILTERS.items():
+            self.assertEqual(self.proxy(**{name: value}).names(), ["read"])
+
+    def test_filters_govern_calling(self):
+        for name, value in self.FILTERS.items():
+            error = self.proxy(**{name: value}).call("write")["error"]
+            self.assertEqual((error["code"], f"QCLI_{name}" in error["message"]), (-32602, True))
+        self.assertEqual(self.mock.of("tools/call"), [])
+
+    def test_a_filter_that_matches_nothing_is_logged(self):
+        (client := self.proxy(EXCLUDE="write,READ")).names()
         self.assertIn('"READ" in QCLI_EXCLUDE', client.close())
+
+    def test_a_tool_that_stops_being_read_only_is_refused(self):
         client = self.proxy(READ_ONLY="1")
         client.text("read")
         self.mock.tools = [{"name": "read"}]
@@ -5218,13 +5341,21 @@ class Proxy(Case):
         self.mock.tools = [READ]
         eventually(lambda: client.names() == ["read"])
 
-    def test_one_sign_in_is_shared_renewed_and_ended(self):
-        client = self.proxy(PASSWORD=PASSWORD)
-        for expected in (1, 2):
-            for number in [client.begin("write") for _ in range(20)]:
-                self.assertIn("structuredContent", client.answer(number)["result"])
-            self.assertEqual(len(self.mock.of("sign-in")), expected)
-            self.mock.tokens.clear()
+    def sign_ins_after_a_burst(self, client):
+        for number in [client.begin("write") for _ in range(20)]:
+            self.assertIn("structuredContent", client.answer(number)["result"])
+        return len(self.mock.of("sign-in"))
+
+    def test_one_sign_in_is_shared(self):
+        self.assertEqual(self.sign_ins_after_a_burst(self.proxy(PASSWORD=PASSWORD)), 1)
+
+    def test_an_expired_sign_in_is_renewed_once(self):
+        (client := self.proxy(PASSWORD=PASSWORD)).text("write")
+        self.mock.tokens.clear()
+        self.assertEqual(self.sign_ins_after_a_burst(client), 2)
+
+    def test_it_signs_out_at_the_end(self):
+        (client := self.proxy(PASSWORD=PASSWORD)).text("write")
         client.close()
         self.assertEqual(self.mock.seen[-1]["path"], "/api/v1/qcli/sessions/current")
 
@@ -5247,7 +5378,7 @@ class Proxy(Case):
         client.text("read")
         self.assertEqual(client.notices("notifications/tools/list_changed"), [None])
 
-    def test_it_signs_out_and_exits_though_no_one_reads(self):
+    def test_it_ends_cleanly_though_no_one_reads(self):
         env = {"QCLI_URL": self.mock.url, "QCLI_USER": "ops", "QCLI_PASSWORD": PASSWORD}
         params = {"name": "read", "arguments": {"a": "x" * 999_999}, "_meta": MODERN}
         request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
@@ -5292,27 +5423,30 @@ class Proxy(Case):
             ("DELETE", "two"),
         )
 
-    def test_streams_relay_progress_answer_pings_and_resume(self):
-        progress = {
-            "method": "notifications/progress",
-            "params": {"progressToken": "p", "progress": 1},
-        }
-        self.mock.tricks["tools/call"] = [
-            lambda h: h.stream(
-                "data:\n\n", progress, {"id": "s", "method": "ping"}, "id: 7\nretry: 5\n\n"
-            )
-        ]
-        self.mock.tricks["GET"] = [
-            lambda h: h.stream(
-                {"id": self.mock.of("tools/call")[0]["id"], "result": {"content": []}}
-            )
-        ]
+    def streamed(self, *events):
+        """Call a tool whose stream has these events, then breaks off before the answer."""
+
+        def answer(handler):
+            handler.stream({"id": self.mock.of("tools/call")[0]["id"], "result": {"content": []}})
+
+        self.mock.tricks["tools/call"] = [lambda h: h.stream(*events, "id: 7\nretry: 5\n\n")]
+        self.mock.tricks["GET"] = [answer]
         client = self.proxy()
-        self.assertEqual(
-            client.call("write", _meta={"progressToken": "p"})["result"], {"content": []}
-        )
-        self.assertEqual(client.notices("notifications/progress"), [progress["params"]])
+        result = client.call("write", _meta={"progressToken": "p"})["result"]
+        self.assertEqual(result, {"content": []})
+        return client
+
+    def test_a_streams_progress_is_relayed(self):
+        method, params = "notifications/progress", {"progressToken": "p", "progress": 1}
+        client = self.streamed({"method": method, "params": params})
+        self.assertEqual(client.notices(method), [params])
+
+    def test_a_ping_in_a_stream_is_answered(self):
+        self.streamed({"id": "s", "method": "ping"})
         self.assertEqual([(r["id"], r["result"]) for r in self.mock.of("POST")], [("s", {})])
+
+    def test_a_broken_stream_is_resumed(self):
+        self.streamed("data:\n\n")
         self.assertEqual(self.mock.of("GET")[0]["headers"]["Last-Event-ID"], "7")
 
     def test_a_dripping_reply_times_out(self):
@@ -5327,7 +5461,7 @@ class Proxy(Case):
     def test_a_stalled_opening_times_out(self):
         self.mock.tricks["initialize"] = [MockHandler.stall]
         self.assertIn(
-            "QCLI_CONNECTION_TIMEOUT", self.proxy(CONNECTION_TIMEOUT="0x1F4").refusal("read")
+            "QCLI_CONNECTION_TIMEOUT", self.proxy(CONNECTION_TIMEOUT="500").refusal("read")
         )
 
     def test_cancellation_touches_only_its_own_call(self):
@@ -5469,6 +5603,7 @@ class Proxy(Case):
             ({"READ_ONLY": "maybe"}, 'QCLI_READ_ONLY is "maybe"'),
             ({"ENV_FILE": "no.env"}, "no.env"),
             *(({"REQUEST_TIMEOUT": bad}, f'"{bad}"') for bad in ("0", "1.5", "8s", "1_000", "inf")),
+            ({"REQUEST_TIMEOUT": "0x1F4"}, '"0x1F4"'),
         ]:
             env = {f"QCLI_{k}": v for k, v in {"URL": self.mock.url, **settings}.items()}
             self.assertRegex(said := self.refusal("proxy", env=env), expected)
@@ -5497,7 +5632,7 @@ class Proxy(Case):
     def test_urls_are_normalised(self):
         for given, expected in {
             "https://Host:443/base/API/qcli/mcp/": "https://host/base",
-            "http://u:p@bücher.example:80/a/./b/../c d?q#f": "http://xn--bcher-kva.example/a/c%20d",
+            "http://u:p@bücher.example:80/a/c d?q#f": "http://xn--bcher-kva.example/a/c%20d",
             "http://[::1]:8047//": "http://[::1]:8047",
         }.items():
             self.assertEqual(ai_cli.load_proxy_config({"QCLI_URL": given}).url, expected)
@@ -5593,7 +5728,7 @@ class Terminal(Case):
             "ps": f"{self.hostile_run()} +completed",
             "models": "sonnet",
             "--help": "cleanup",
-            "run --help": "--follow-up PID",
+            "run --help": "--follow-up RUN",
             "mcp --help": "stdio",
             "proxy --help": "QCLI_URL",
             "alias list": "codex-ultra +gpt-6-astra",
@@ -5627,7 +5762,7 @@ class Terminal(Case):
         eventually(lambda: self.json("result", busy).get("doing"))
         self.assert_views(
             (f"result {good} --verbose", 'In .*Bash {"command":"ls"}.*fine.*10 tokens in, 5 out'),
-            (f"result {bad}", r"Not logged in.*Denied: Write.*doctor --deep.*failed \(auth\)"),
+            (f"result {bad}", r"Not logged in.*Denied: Write.*failed \(auth\).*doctor --deep"),
             (f"result {busy}", "running · .* · at work"),
             (f"wait {good} {bad}", f"── {good} claude completed.*fine.*── {bad} claude failed"),
             (f"peek {good} --cursor start --include-tool-calls", r"\$ ls.*fine.*--cursor \d+:"),
@@ -5636,7 +5771,7 @@ class Terminal(Case):
             ("cleanup", f"Removed 2 runs and kept 1.*{busy}: it is still running"),
             (f"kill {busy}", "The run was stopped"),
             ("cleanup --force", "Removed 1 run "),
-            ("ps", "No runs yet"),
+            ("ps", "No runs to list"),
             ("run hi", r"Started claude as run \d+.*ai-cli wait \d+"),
         )
 
@@ -5842,7 +5977,7 @@ class Properties(unittest.TestCase):
                 self.assertIsInstance("".join(transcript.answer), str)
                 self.assertTrue(ai_cli.describe_failure(transcript.facts, "", reader.noise, 1)[1])
 
-    def test_every_request_gets_one_answer_and_none_is_a_crash(self):
+    def test_every_mangled_request_gets_one_proper_answer(self):
         calls = [
             ("get_result", {"pid": 1, "offset": 2}),
             ("peek", {"pids": [1], "cursor": "1:0"}),
@@ -5877,7 +6012,7 @@ class Properties(unittest.TestCase):
         self.assertEqual(sorted(a["id"] for a in answers if isinstance(a.get("id"), int)), asked)
         self.assertEqual((done.stderr, done.returncode), (b"", 0))
 
-    def test_sse_events_survive_any_line_ending_and_chunking(self):
+    def test_sse_events_survive_any_framing(self):
         for _ in self.rounds:
             events = [
                 [
