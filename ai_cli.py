@@ -509,18 +509,13 @@ class Schema:
             if keyword == "items" and isinstance(value, list):  # a tuple, in the older drafts
                 shape = "schemas"
             holder = {"schemas": "array", "named schemas": "object"}.get(shape, shape)
-            if (
-                holder not in ("any", "schema") and not has_type(value, holder)
-            ) or not self.is_usable(keyword, value):
+            has_shape = holder in ("any", "schema") or has_type(value, holder)
+            if not has_shape or not self.is_usable(keyword, value):
                 raise UsageError(f"The schema's {keyword} cannot be {quote(value)}; fix it.")
-            if "schema" in shape:
-                for inner in (
-                    value.values()
-                    if holder == "object"
-                    else value
-                    if holder == "array"
-                    else [value]
-                ):
+            if shape == "schema":
+                self.check(value)
+            elif shape.endswith("schemas"):
+                for inner in value.values() if holder == "object" else value:
                     self.check(inner)
             elif keyword == "$ref" and value not in self.followed:
                 self.followed.add(value)
@@ -547,10 +542,9 @@ class Schema:
         first, *names = unquote(reference).split("/")
         found = self.root if first == "#" else None
         for name in names:
-            inner = (
-                {str(n): item for n, item in enumerate(found)} if isinstance(found, list) else found
-            )
-            found = dig(inner, name.replace("~1", "/").replace("~0", "~"))
+            if isinstance(found, list):
+                found = {str(number): item for number, item in enumerate(found)}
+            found = dig(found, name.replace("~1", "/").replace("~0", "~"))
         return found
 
     def faults(self, value: Any, schema: Any, place: str) -> Iterator[str]:
@@ -564,11 +558,8 @@ class Schema:
                 for part in rule:
                     yield from self.faults(value, part, place)
             elif keyword == "required" and isinstance(value, dict):
-                yield from (
-                    f"{place} lacks the required {quote(name)}"
-                    for name in rule
-                    if name not in value
-                )
+                missing = (name for name in rule if name not in value)
+                yield from (f"{place} lacks the required {quote(name)}" for name in missing)
             elif not self.meets(value, keyword, rule):
                 yield f"{place} is {quote(value)}, which breaks {quote({keyword: rule})}"
         for inner, part, name in self.parts(value, pick(schema, dict)):
@@ -606,9 +597,8 @@ class Schema:
             faults = self.faults(answer_value(answer), self.root, "$")
             return "; ".join(itertools.islice(faults, 10))
         except (ValueError, RecursionError) as error:
-            return (
-                f"it is not one JSON value, bare or in one code fence ({shorten(str(error), 200)})"
-            )
+            reason = shorten(str(error), 200)
+            return f"it is not one JSON value, bare or in one code fence ({reason})"
 
 
 def answer_value(answer: str) -> Any:
@@ -1429,15 +1419,15 @@ def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, by
 #
 # Its `Agent` describes the CLI: which model names are its own, which access levels it can be held
 # to, whether it has sessions, and `arguments`, which turns a `Launch` into its argv. Its `Reader`
-# takes the output line by line and calls `say`, `start_tool`, `finish` and the like, from which come
-# the answer, the events and the `Facts`.
+# takes the output line by line and calls `say`, `start_tool`, `finish` and the like, from which
+# come the answer, the events and the `Facts`.
 #
 # To add an agent:
 #
 #   1. Write a `Reader`. Pi's is a short one to copy. It must call `finish` at the CLI's own end
 #      marker, since many CLIs exit with 0 after a failure.
 #   2. Write an `Agent` with a `name`, a `prefix` for its models, its `reader` and its `arguments`.
-#      List a level in `levels` only if the flags hold against the user's and the project's settings.
+#      List a level in `levels` only if its flags hold whatever the user's or project's settings.
 #   3. Add it to AGENTS. Routing, `doctor`, `models`, follow-ups and completion all come from that.
 #
 # A CLI that speaks ACP, or that prints only its answer, needs no code: an entry in the config will
@@ -3229,9 +3219,8 @@ class Backend:
         self.name, self.built_in = name, is_built_in(name, entry)
         self.check(entry)
         self.format = name if self.built_in else entry.get("format", "text")
-        self.agent = (
-            AGENTS[name] if self.built_in else Acp(name) if self.format == "acp" else Agent()
-        )
+        own = Acp(name) if self.format == "acp" else Agent()
+        self.agent = AGENTS[name] if self.built_in else own
         self.variable = self.agent.variable or f"{name.upper()}_CLI_NAME"
         self.command: list[str] = entry.get("command", [name])
         self.extra: list[str] = self.command[1:] + entry.get("args", [])
@@ -3380,9 +3369,8 @@ class Config:
 
     def backend(self, name: str) -> Backend:
         try:
-            if name not in AGENTS and (
-                name in RESERVED_NAMES or not re.fullmatch(NAME_PATTERN, name)
-            ):
+            is_plain = name not in RESERVED_NAMES and re.fullmatch(NAME_PATTERN, name)
+            if name not in AGENTS and not is_plain:
                 raise Error("its name must be a plain word that is not a model's")
             return Backend(name, self.agents.get(name, {}))
         except Error as error:
@@ -3460,12 +3448,8 @@ class Config:
         model, effort = pick(entry, str, "model"), pick(entry, str, "reasoning_effort")
         if not re.fullmatch(r"\S+", model):
             raise Error('An alias needs a model with no spaces, as in {"model": "opus"}.')
-        unknown = set(entry) - {
-            "model",
-            "fallback",
-            *(["reasoning_effort"] if effort.strip() else []),
-        }
-        if unknown:
+        known = {"model", "fallback", *(["reasoning_effort"] if effort.strip() else [])}
+        if unknown := set(entry) - known:
             raise Error(
                 f"{quote(min(unknown))} is unknown or blank; use model, reasoning_effort, fallback."
             )
@@ -3476,10 +3460,8 @@ class Config:
             raise Error(f"{quote(model)} is itself an alias; name the model that it stands for.")
         model = self.spelling(model)
         listed = {"name": name, "resolvesTo": model, "agent": self.route(model)}
-        return {
-            **listed,
-            **present(defaultReasoningEffort=self.check_effort(model, effort), fallback=fallback),
-        }
+        effort = self.check_effort(model, effort)
+        return listed | present(defaultReasoningEffort=effort, fallback=fallback)
 
     def alias(self, name: str) -> Json:
         try:
@@ -3543,16 +3525,16 @@ class Config:
 #      each step. `Runner` starts it and watches it, while `Fold` keeps the summary up to date.
 #   5. `record_outcome` writes how it ended, and only then does the supervisor let go of the lock.
 #
-# That order is what makes a status true. While the lock is held, the run is going. A free lock with
-# an outcome is an ended run. A free lock with none means that the supervisor died.
+# That order is what makes a status true. While the lock is held, the run is going. A free lock
+# with an outcome is an ended run. A free lock with none means that the supervisor died.
 #
-# If the supervisor is killed, a pipe to its guard closes. The guard shares the lock, so the run still
-# shows as going while the guard calls `rescue`, which stops the run's processes and records it as
-# lost. If the guard is dead too, as after a reboot, the next reader does the same: `settle` finds
-# the lock free and no outcome, and calls `bury`.
+# If the supervisor is killed, a pipe to its guard closes. The guard shares the lock, so the run
+# still shows as going while the guard calls `rescue`, which stops the run's processes and records
+# it as lost. If the guard is dead too, as after a reboot, the next reader does the same: `settle`
+# finds the lock free and no outcome, and calls `bury`.
 #
-# The four sections from "Git" to "Worktrees" are a story of their own, which the last of them tells.
-# Skip them if you are following a plain run.
+# The four sections from "Git" to "Worktrees" are a story of their own, which the last of them
+# tells. Skip them if you are following a plain run.
 # #################################################################################################
 
 
@@ -4180,12 +4162,10 @@ def summarise(run: Run) -> Facts:
     facts, run.rebuilt = Facts(stored), {}
     if stored and not ended:
         return facts
-    whole = run.is_whole("answer.txt", facts.answer_seal)
-    return (
-        facts
-        if whole and run.is_whole("events.jsonl", facts.events_seal) and facts.final
-        else refold(run)
-    )
+    seals = {"answer.txt": facts.answer_seal, "events.jsonl": facts.events_seal}
+    if facts.final and all(run.is_whole(name, seal) for name, seal in seals.items()):
+        return facts
+    return refold(run)
 
 
 def refold(run: Run) -> Facts:
@@ -4233,11 +4213,9 @@ def final_answer(run: Run, facts: Facts) -> str:
 def usable_session(run: Run) -> str:
     """Its session, unless it failed to open one. Claude names even a session that it lacks."""
     facts = summarise(run)
-    return (
-        ""
-        if run.outcome and run.outcome.kind == "session"
-        else facts.session_id or run.record.resumes
-    )
+    if run.outcome and run.outcome.kind == "session":
+        return ""
+    return facts.session_id or run.record.resumes
 
 
 def session_owner(session_id: str) -> Run | None:
@@ -5908,9 +5886,8 @@ def recover_format_1_apply(worktree: Worktree) -> None:
         users = worktree.users_files()
         for old in list(users.files_in(".ai-cli-apply/old")):
             path = old.removeprefix(".ai-cli-apply/old/")
-            if not os.path.lexists(users.full(path)) and not any(
-                map(users.holds, folders_above(path))
-            ):
+            is_blocked = any(map(users.holds, folders_above(path)))
+            if not is_blocked and not os.path.lexists(users.full(path)):
                 move_file(users.full(old), users.full(path))
         shutil.move(scratch, worktree.vault.path("cut-short"))
 
@@ -6055,16 +6032,11 @@ def diff_for_review(run: Run) -> str:
         patch = patch_since(root, chain_of(run)[0].record.start_time)
     else:
         return "(There is none, because the folder is not in a git repository.)"
-    note = (
-        ""
-        if worktree
-        else "(Everything since the last commit before the task, whoever changed it.)\n"
-    )
     if len(patch) > REVIEW_DIFF_BYTES:
-        patch = (
-            small_first(patch)[:REVIEW_DIFF_BYTES] + b"\n(The diff is cut here; read the files.)"
-        )
-    return note + patch.decode(errors="replace")
+        patch = small_first(patch)[:REVIEW_DIFF_BYTES]
+        patch += b"\n(The diff is cut here; read the files.)"
+    note = "(Everything since the last commit before the task, whoever changed it.)\n"
+    return ("" if worktree else note) + patch.decode(errors="replace")
 
 
 def patch_since(root: str, began: str) -> bytes:
@@ -6179,11 +6151,8 @@ class Plan:
             raise UsageError("Give either prompt or prompt_file, not both.")
         if path:
             path = os.path.join(self.folder, os.path.expanduser(path))
-            if (
-                self.remote
-                and os.path.exists(path)
-                and (not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/")))
-            ):
+            is_stream = not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/"))
+            if self.remote and is_stream and os.path.exists(path):  # it would hang the server
                 raise UsageError(
                     f"The prompt file {path} is not a plain file; give one, or use prompt."
                 )
@@ -6225,16 +6194,13 @@ class Plan:
         config, requested = self.config, self.model
         if self.source and not requested:  # as it was resolved then, whatever the alias means today
             choice = Choice(turn_with(self.source, self.given.get("session_id", "")).dump())
-            choice.resolved_model = (
-                choice.resolved_model or config.choose(choice.model).resolved_model
-            )
+            if not choice.resolved_model:
+                choice.resolved_model = config.choose(choice.model).resolved_model
             choice.effort = self.carried.effort
         else:
             choice = config.choose(requested)
-            agent = config.backend(choice.agent).agent
-            if self.carried.agent == choice.agent and self.carried.effort in agent.efforts(
-                choice.resolved_model
-            ):
+            efforts = config.backend(choice.agent).agent.efforts(choice.resolved_model)
+            if self.carried.agent == choice.agent and self.carried.effort in efforts:
                 choice.effort = choice.effort or self.carried.effort
         if effort := self.given.get("reasoning_effort"):
             choice.effort = config.check_effort(choice.resolved_model or choice.agent, effort)
@@ -6325,13 +6291,10 @@ class Plan:
         record, enclosing = self.record, Marker(self.record.marker).ids
         if self.given.get("interrupt") and record.follows in record.after:
             raise UsageError("An interrupted run fails, so nothing can start after it; omit after.")
+        if not self.given.get("wait") or "session_id" in self.given:
+            return
         for run in filter(None, map(Run.at, sources_of(record))):
-            if (
-                self.given.get("wait")
-                and run.id in enclosing
-                and run.alive()
-                and "session_id" not in self.given
-            ):
+            if run.id in enclosing and run.alive():
                 raise UsageError(
                     f"Run {run.pid} is the caller's own, and cannot end first; omit wait."
                 )
@@ -6359,19 +6322,16 @@ class Plan:
                 f"--agent-arg could undo {record.access} access; omit it, or use full access."
             )
         job.record, job.prompt = record.dump(), self.prompt
-        job.keeps_model, job.interrupt = (
-            "model" not in self.given,
-            self.given.get("interrupt", False),
-        )
-        job.source_was_going = bool(
-            source and "session_id" not in self.given and not settle(source)
-        )
+        job.keeps_model = "model" not in self.given
+        job.interrupt = self.given.get("interrupt", False)
+        if source and "session_id" not in self.given:
+            job.source_was_going = not settle(source)
         job.config_path, job.config = self.config.path, self.config.data
         job.session_id = self.given.get("session_id", "")
         return job
 
 
-class Stride:
+class ReadyStep:
     """A step that is ready to start."""
 
     def __init__(
@@ -6408,16 +6368,12 @@ class Planner:
             self.record.empty_submodules = empty_submodules(self.worktree)
             yield
 
-    def first_turn(self) -> Stride:
+    def first_turn(self) -> ReadyStep:
         record, job = self.record, self.job
         reviewed, followed = Run.at(record.reviews), [None, *lineage(record.follows)][-1]
         source = reviewed or followed
-        if (
-            source
-            and job.keeps_model
-            and job.source_was_going
-            and not same_model(source.record, record)
-        ):
+        may_have_changed = job.keeps_model and job.source_was_going
+        if source and may_have_changed and not same_model(source.record, record):
             record.adopt(Choice(source.record.dump()))  # it fell back after we were planned
         self.spares = [choice for choice in self.spares if not same_model(choice, record)]
         self.request = review_text(reviewed, job.prompt) if reviewed else job.prompt
@@ -6426,12 +6382,12 @@ class Planner:
         self.composed = bool(reviewed or record.after)
         return self.turn(record, self.request, self.composed, followed, job.session_id)
 
-    def retry(self, run: Run, correction: str) -> Stride:
+    def retry(self, run: Run, correction: str) -> ReadyStep:
         """A follow-up of the run itself, in the same session."""
         self.correction = correction
         return self.turn(self.record, correction, True, run, cause="retry")
 
-    def fallback(self, run: Run) -> Stride:
+    def fallback(self, run: Run) -> ReadyStep:
         """A handoff from the run itself."""
         return self.turn(self.spares.pop(0), self.correction, True, run, cause="fallback")
 
@@ -6445,21 +6401,18 @@ class Planner:
         source = next(reversed(lineage(self.record.follows)), None)
         return source if source and (ended := settle(source)) and ended.failed else None
 
-    def handoff(self, source: Run) -> Stride:
+    def handoff(self, source: Run) -> ReadyStep:
         self.record.handoff_from = source.pid
         return self.turn(self.record, "", True, source, cause="handoff")
 
     def setup_command(self) -> str:
         """The one that was given or, for a checkout that has not been prepared, the usual one."""
-        if not self.worktree or self.record.access != "full":
+        if not (worktree := self.worktree) or self.record.access != "full":
             return ""
-        usual = pick(self.worktree.record, str, "setup") or self.config.setup_for(
-            self.worktree.root
-        )
-        usual = "" if self.worktree.state.prepared else usual
-        return self.record.setup or usual
+        usual = pick(worktree.record, str, "setup") or self.config.setup_for(worktree.root)
+        return self.record.setup or ("" if worktree.state.prepared else usual)
 
-    def command(self, kind: str, command: str) -> Stride:
+    def command(self, kind: str, command: str) -> ReadyStep:
         step, worktree = Step({"kind": kind, "command": command}), self.worktree
         cwd = worktree.path if worktree and kind == "setup" else self.record.cwd
         path = os.pathsep.join(dict.fromkeys(filter(os.path.isdir, program_folders())))
@@ -6467,7 +6420,7 @@ class Planner:
         env = {**os.environ, "PATH": path, "PWD": cwd, "AI_CLI_SOURCE": source}
         launch = Launch("", git_environment(env) if worktree else env, cwd)
         launch.scratch = self.scratch
-        return Stride(step, launch, shell_argv(command, launch.settings_file))
+        return ReadyStep(step, launch, shell_argv(command, launch.settings_file))
 
     def turn(
         self,
@@ -6477,7 +6430,7 @@ class Planner:
         source: Run | None,
         asked: str = "",
         cause: str = "",
-    ) -> Stride:
+    ) -> ReadyStep:
         """Continue the session of `source`, or the one `asked` for, or else hand over."""
         backend, step = self.config.backend(choice.agent), Step(Choice(choice.dump()).dump())
         launch, agent = backend.launch(self.record.cwd), backend.agent
@@ -6485,10 +6438,8 @@ class Planner:
         launch.session = asked or (usable_session(source) if source else "")
         launch.fork = not cause and (agent.always_forks or (agent.can_fork and not asked))
         problem = session_problem(agent, launch, source)
-        is_other = source and (
-            turn_with(source, asked).agent != choice.agent or cause in ("fallback", "handoff")
-        )
-        if source and (is_other or (problem and not asked)):
+        is_other = source and turn_with(source, asked).agent != choice.agent
+        if source and (is_other or cause in ("fallback", "handoff") or (problem and not asked)):
             text = f"{self.request}\n\n{text}".strip() if cause else text  # a digest abridges it
             text, composed = HANDOFF_PROMPT.format(digest=digest(source), prompt=text), True
             launch.session = ""
@@ -6505,22 +6456,21 @@ class Planner:
         launch.model, launch.effort = agent.model_flag(choice.resolved_model), choice.effort
         text += SCHEMA_PROMPT.format(schema=self.job.schema) if self.schema else ""
         launch.text, launch.composed = text + self.note_for(text), composed
-        return self.stride(backend, step, launch)
+        return self.with_argv(backend, step, launch)
 
-    def stride(self, backend: Backend, step: Step, launch: Launch) -> Stride:
+    def with_argv(self, backend: Backend, step: Step, launch: Launch) -> ReadyStep:
         agent, launch.access, launch.scratch = backend.agent, self.record.access, self.scratch
         check_access(backend, launch.access)
         # Old releases take every flag, and yet do not hold the level.
-        if launch.access != "full" and (
-            old := agent.too_old(agent.installed_version(launch.program))
-        ):
-            raise Error(old)
+        version = "" if launch.access == "full" else agent.installed_version(launch.program)
+        if too_old := agent.too_old(version):
+            raise Error(too_old)
         if self.worktree:
             launch.env = git_environment(launch.env)
         argv = [launch.program, *agent.arguments(launch)]
         launch.env[MARKER_VARIABLE] = self.record.marker  # whatever the config's `env` says
         step.new_session = launch.new_session
-        return Stride(step, launch, argv, agent)
+        return ReadyStep(step, launch, argv, agent)
 
     def note_for(self, text: str) -> str:
         """A prompt that names the user's checkout would send the agent out of its worktree."""
@@ -6586,31 +6536,21 @@ def awaited(job: Job, record: RunRecord) -> list[tuple[str, Run | None]]:
     """The runs that a run cannot start without, by address. One that was deleted is None."""
     named = record.after if job.session_id else sources_of(record)
     further = [] if job.session_id else lineage(record.follows)[1:]
-    return [
-        *((address, Run.at(address)) for address in named),
-        *((run.address, run) for run in further),
-    ]
+    return [(address, Run.at(address)) for address in named] + [(r.address, r) for r in further]
 
 
 def obstacles(job: Job, record: RunRecord, earlier: Iterable[Run]) -> list[Run]:
     """The runs that must end first. All are older, so no two can wait for each other."""
     found = [run for _, run in awaited(job, record) if run and not settle(run)]
-    agent, source = (
-        Config(job.config_path, job.config).backend(record.agent).agent,
-        Run.at(record.follows),
-    )
-    in_session = []
-    if source and agent.has_sessions and not agent.can_fork and not job.session_id:
-        in_session = [run.id for run in session_runs(usable_session(source))]
+    agent = Config(job.config_path, job.config).backend(record.agent).agent
+    in_session = []  # a session that cannot fork takes one run at a time
+    if (source := Run.at(record.follows)) and not (agent.can_fork or job.session_id):
+        session = usable_session(source) if agent.has_sessions else ""
+        in_session = [run.id for run in session_runs(session)]
     for other in earlier:
-        sibling = (
-            in_session
-            and other.record.follows == record.follows
-            and other.record.agent == record.agent
-        )
-        if (
-            sibling or other.id in in_session or share_worktree(record, other.record)
-        ) and other.alive():
+        is_sibling = (other.record.follows, other.record.agent) == (record.follows, record.agent)
+        shares_session = other.id in in_session or (in_session and is_sibling)
+        if (shares_session or share_worktree(record, other.record)) and other.alive():
             found.append(other)
     return found
 
@@ -6624,11 +6564,8 @@ def broken_dependency(job: Job, record: RunRecord) -> Outcome | None:
         if (ended := settle(run)) and ended.failed:
             cancelled = ended.cancels and (address in record.after or job.source_was_going)
             if cancelled or address in record.after:
-                outcome = failure(
-                    "dependency",
-                    f"Run {pid} failed ({ended.kind}), so this one did not start.",
-                    None,
-                )
+                message = f"Run {pid} failed ({ended.kind}), so this one did not start."
+                outcome = failure("dependency", message, None)
                 outcome.cancels = cancelled
                 return outcome
     return None
@@ -6747,12 +6684,8 @@ def supervise(stored: Json) -> None:
 
 def rescue(stored: Json, folder: str) -> None:
     """The guard's main function, reached only if the supervisor dies. It still holds the lock."""
-    run = Run.load(folder)
-    if (
-        run
-        and run.marker.text == RunRecord(Job(stored).record).marker
-        and not run.recorded_outcome()
-    ):
+    run, marker = Run.load(folder), RunRecord(Job(stored).record).marker
+    if run and run.marker.text == marker and not run.recorded_outcome():
         alone = not nested_runs(run)
         bury(run, inside=True)
         if (worktree := Worktree.of(run)) and run.steps[-1].kind != "agent":
@@ -6775,26 +6708,24 @@ class Runner:
         self.bell = Bell(run.path("bell"))
         self.tree = Tree(run.id, lock, interpreter(rescue, run.folder))
         self.steps: list[Step] = []
-        self.stride: Stride | None = None  # the last to be started
-        self.clock = self.last_tick = (
-            0.0  # seconds since the run got its slot, and when that was so
-        )
+        self.current: ReadyStep | None = None  # the last to be started
+        self.clock = 0.0  # seconds since the run got its slot...
+        self.last_tick = 0.0  # ...and when that was so
         self.saved_session = ""
         self.saving = True
         self.talker: threading.Thread | None = None
         self.has_spare = False  # a fallback could take over
 
-    def start(self, stride: Stride) -> None:
-        run, launch, number = self.run, stride.launch, len(self.steps)
-        paths = [
-            run.path(step_file(name, number)) for name in ("stdin.txt", "stdout.log", "stderr.log")
-        ]
+    def start(self, ready: ReadyStep) -> None:
+        run, launch, number = self.run, ready.launch, len(self.steps)
+        names = ("stdin.txt", "stdout.log", "stderr.log")
+        paths = [run.path(step_file(name, number)) for name in names]
         append_file(paths[0], launch.text.encode(errors="replace"))
-        self.stride, launch.text = stride, ""
-        self.steps.append(stride.step)
-        self.fold.begin(number, stride.step)
-        if stride.step.kind == "agent":
-            run.record.adopt(stride.step)
+        self.current, launch.text = ready, ""
+        self.steps.append(ready.step)
+        self.fold.begin(number, ready.step)
+        if ready.step.kind == "agent":
+            run.record.adopt(ready.step)
         else:
             paths[2] = paths[1]  # a command's two streams are read as one
         self.save_record()
@@ -6806,11 +6737,11 @@ class Runner:
             self.talker = self.talk(launch, files, stack) if launch.dialogue else None
             try:
                 pid = self.tree.start(
-                    stride.argv, launch.env, launch.cwd, [f.fileno() for f in files]
+                    ready.argv, launch.env, launch.cwd, [f.fileno() for f in files]
                 )
             except OSError as error:
                 raise Error(
-                    f"{stride.argv[0]} could not be started in {launch.cwd}: {error.strerror}; "
+                    f"{ready.argv[0]} could not be started in {launch.cwd}: {error.strerror}; "
                     "check that both exist, and that the program runs by hand."
                 ) from None
         with suppress(OSError):
@@ -6823,14 +6754,10 @@ class Runner:
         files[1] = stack.enter_context(os.fdopen(stdout, "wb"))
 
         def hold() -> None:
-            with (
-                suppress(OSError),
-                open(heard, "rb") as a,
-                open(told, "wb") as b,
-                open(log, "ab", 0) as c,
-            ):
-                assert launch.dialogue
-                launch.dialogue(a, b, c)
+            assert launch.dialogue
+            with suppress(OSError), ExitStack() as ours:
+                ends = open(heard, "rb"), open(told, "wb"), open(log, "ab", 0)  # noqa: SIM115
+                launch.dialogue(*map(ours.enter_context, ends))
 
         return start_thread(hold)
 
@@ -6838,7 +6765,7 @@ class Runner:
         """Add what reaches the log through us, once the agent has ended."""
         if self.talker:
             self.talker.join(1)  # a child that it left may keep the pipe open
-        if self.stride and (report := parse_object(read_bytes(self.stride.launch.report))):
+        if self.current and (report := parse_object(read_bytes(self.current.launch.report))):
             with suppress(OSError):
                 append_file(
                     self.fold.stdout.path, b"\n" + compact({"type": REPORT, "data": report})
@@ -6862,11 +6789,8 @@ class Runner:
         if isinstance(ending, Outcome):
             self.fold.skip_backlog()
         while self.catch_up(final=True):
-            if (
-                isinstance(ending, int)
-                and (stopped := self.stop_request())
-                and self.fold.is_behind()
-            ):
+            stopped = isinstance(ending, int) and self.stop_request()
+            if stopped and self.fold.is_behind():
                 self.stop_everything()
                 self.fold.skip_backlog()
                 ending = stopped
@@ -6879,11 +6803,8 @@ class Runner:
 
     def conclude(self, outcome: Outcome) -> None:
         step = self.steps[-1]
-        step.status, step.exit_code, step.error = (
-            outcome.status,
-            outcome.exit_code or 0,
-            outcome.error,
-        )
+        step.status, step.error = outcome.status, outcome.error
+        step.exit_code = outcome.exit_code or 0
         step.session_id = self.fold.facts.session_id if step.kind == "agent" else ""
         if not self.is_plain:
             step.size = file_size(self.fold.stdout.path)
@@ -6897,15 +6818,16 @@ class Runner:
             return success()
         step, code = self.steps[-1], code if code > 0 else 128 - code
         output = self.run.tail(self.fold.stdout.path, 1000).strip()
-        message = (
-            f"The {step.kind} command `{one_line(step.command, 200)}` exited with code {code}."
-        )
+        command = one_line(step.command, 200)
+        message = f"The {step.kind} command `{command}` exited with code {code}."
         return failure(step.kind, f"{message}\n{output}".strip(), code)
 
     def watch(self) -> int | Outcome:
         """Return the step's exit code or, if it had to be stopped, the outcome."""
-        last_output = last_busy = self.clock
-        last_served, size = self.clock, 0  # when it was last not retrying; a command's output
+        last_output = self.clock
+        last_busy = self.clock  # when it had last not printed its end marker
+        last_served = self.clock  # when it was last not retrying
+        size = 0  # of a command's output, which is measured and not read
         while True:
             self.tick(most=2)  # a longer gap means that we were suspended
             code, stopped = self.tree.exit_code(), self.stop_request()
@@ -6922,15 +6844,10 @@ class Runner:
             if not (reason := self.fold.facts.retrying) or not self.has_spare:
                 last_served = self.clock
             elif self.clock - last_served > RETRY_SECONDS and not stopped:
-                self.stop_agent()
-                kind = failure_kind(self.fold.facts.kind or leading_status_kind(reason), reason)
-                message = f"The agent was stopped after {RETRY_SECONDS} s of retrying: {reason}"
-                return failure(kind if kind in FALLBACK_KINDS else "overloaded", message, 143)
+                return self.give_up_retrying(reason)
             quiet = self.clock - last_output
-            stopped, limit = (
-                stopped or self.session_failure() or self.flood(),
-                self.over_limit(quiet),
-            )
+            stopped = stopped or self.session_failure() or self.flood()
+            limit = self.over_limit(quiet)
             lingering = limit or self.clock - last_busy > LINGER_SECONDS
             if lingering and self.has_finished() and not stopped:
                 self.stop_agent()
@@ -6941,6 +6858,12 @@ class Runner:
             if not output:
                 time_left = (self.run.record.max_seconds or FOREVER) - self.clock
                 self.bell.wait(min(0.02 + quiet / 4, 0.75, time_left))
+
+    def give_up_retrying(self, reason: str) -> Outcome:
+        self.stop_agent()
+        kind = failure_kind(self.fold.facts.kind or leading_status_kind(reason), reason)
+        message = f"The agent was stopped after {RETRY_SECONDS} s of retrying: {reason}"
+        return failure(kind if kind in FALLBACK_KINDS else "overloaded", message, 143)
 
     def tick(self, most: float = FOREVER) -> None:
         now = time.monotonic()
@@ -7048,18 +6971,12 @@ class Runner:
 
     def version_problem(self) -> str:
         """If the CLI rejected one of our flags because it is old, what to tell the user."""
-        agent, said = self.stride and self.stride.agent, self.run.tail(self.fold.stderr.path, 16384)
-        if (
-            self.stride
-            and agent
-            and agent.oldest
-            and not self.fold.stdout.size
-            and re.search(agent.rejection, said)
-        ):
+        if not self.current or not (agent := self.current.agent) or self.fold.stdout.size:
+            return ""
+        if agent.oldest and re.search(agent.rejection, self.run.tail(self.fold.stderr.path, 16384)):
             with suppress(Error, OSError):
-                return agent.too_old(
-                    self.stride.launch.ask("--version")[1].decode(errors="replace")
-                )
+                version = self.current.launch.ask("--version")[1]
+                return agent.too_old(version.decode(errors="replace"))
         return ""
 
 
@@ -7069,7 +6986,7 @@ class Supervisor:
     def __init__(self, job: Job) -> None:
         self.job, self.record = job, RunRecord(job.record)
         self.planner = Planner(job, self.record)
-        self.first: Stride | None = None  # the agent's first turn, once it has been prepared
+        self.first: ReadyStep | None = None  # the agent's first turn, once it has been prepared
         self.ahead: list[Run] = []  # what it was last seen to be waiting for
         self.admitted = False
         c_library()  # loading it is slow, so not while the store is locked
@@ -7114,18 +7031,13 @@ class Supervisor:
     def publish(self) -> None:
         """Lock the run and fill its folder. Readers see it from run.json on."""
         run = self.run
-        self.lock = open_private(
-            os.path.join(make_folder(run.folder), "lock"), os.O_RDWR | os.O_CREAT
-        )
+        make_folder(run.folder)
+        self.lock = open_private(run.path("lock"), os.O_RDWR | os.O_CREAT)
         lock_file(self.lock, shared=False, block=True)
-        for name in (
-            "queued",
-            "stdout.log",
-            "stderr.log",
-            "unread",
-            *([] if self.first else ["waiting"]),
-        ):
+        for name in ("queued", "stdout.log", "stderr.log", "unread"):
             append_file(run.path(name))
+        if not self.first:
+            append_file(run.path("waiting"))
         append_file(run.path("summary.json"), compact({"final": False}))
         append_file(run.path("exit-status.tmp"), b" " * OUTCOME_BYTES)
         if self.planner.worktree:
@@ -7137,9 +7049,8 @@ class Supervisor:
             os.dup2(errors.fileno(), 2)
         self.runner = Runner(run, self.lock)
         self.ticket = issue_ticket(run)
-        self.runner.claim_session(
-            self.record.resumes if self.first and self.record.in_place else ""
-        )
+        if self.first and self.record.in_place:
+            self.runner.claim_session(self.record.resumes)
 
     def write_meta(self) -> None:
         run, planner = self.run, self.planner
@@ -7200,16 +7111,16 @@ class Supervisor:
                 self.prepare()
             self.write_meta()
         assert self.first
-        stride = self.first
+        ready = self.first
         if not self.runner.steps and (outcome := self.set_up()).failed:
             return outcome
         while True:
-            outcome = self.perform(stride)
+            outcome = self.perform(ready)
             if outcome.kind in FALLBACK_KINDS and planner.spares:
-                stride = planner.fallback(self.as_stored())
+                ready = planner.fallback(self.as_stored())
                 continue
-            if outcome.kind == "session" and (source := planner.unsaved_source(stride.step)):
-                stride = planner.handoff(source)
+            if outcome.kind == "session" and (source := planner.unsaved_source(ready.step)):
+                ready = planner.handoff(source)
                 continue
             if outcome.failed:
                 return outcome
@@ -7217,7 +7128,7 @@ class Supervisor:
             if not correction or attempt >= self.record.attempts:
                 return outcome
             attempt += 1
-            stride = planner.retry(self.as_stored(), correction)
+            ready = planner.retry(self.as_stored(), correction)
 
     def as_stored(self) -> Run:
         """The run as a follow-up would find it."""
@@ -7225,16 +7136,16 @@ class Supervisor:
         self.runner.save()
         return Run(self.run.folder, RunRecord(self.record.dump()))
 
-    def perform(self, stride: Stride) -> Outcome:
+    def perform(self, ready: ReadyStep) -> Outcome:
         runner, worktree = self.runner, self.planner.worktree
-        is_command = stride.step.kind != "agent"
+        is_command = ready.step.kind != "agent"
         runner.has_spare = bool(self.planner.spares) and not is_command
-        if runner.stride is not stride:
+        if runner.current is not ready:
             if worktree and is_command:
                 open_command(worktree)
             if stopped := runner.stop_between_steps():
                 return stopped
-            runner.start(stride)
+            runner.start(ready)
             runner.save()
         return runner.finish()
 
@@ -7261,15 +7172,12 @@ class Supervisor:
 
     def check(self) -> tuple[Outcome, str]:
         """Judge the agent's work. If another attempt could mend it, also say what to tell it."""
-        if (command := self.record.verify) and (
-            outcome := self.run_command("verify", command)
-        ).failed:
-            if outcome.kind != "verify" or outcome.exit_code in (126, 127):  # it could not be run
-                return outcome, ""
+        command = self.record.verify
+        if command and (outcome := self.run_command("verify", command)).failed:
+            if outcome.kind != "verify" or (code := outcome.exit_code) in (126, 127):
+                return outcome, ""  # it was stopped, or could not be run
             output = self.run.command_output(len(self.runner.steps) - 1, CHECK_BYTES).strip()
-            return outcome, VERIFY_PROMPT.format(
-                command=command, code=outcome.exit_code, output=output
-            )
+            return outcome, VERIFY_PROMPT.format(command=command, code=code, output=output)
         return self.check_answer(self.planner.schema) if self.planner.schema else (success(), "")
 
     def check_answer(self, schema: Schema) -> tuple[Outcome, str]:
@@ -7318,12 +7226,13 @@ class Supervisor:
 # help and its completion are all made from that declaration, and `Param.check` is the one place
 # where a value is converted or refused. So the three ways in cannot drift apart.
 #
-# A handler gets the checked arguments and a `Call`, which stands for whoever is asking: how long they
-# will wait, how to show them progress, and how many bytes they can take. It returns plain JSON. A
-# result counts as read only once the caller has had it, which is when `Call.delivered` is called.
+# A handler gets the checked arguments and a `Call`, which stands for whoever is asking: how long
+# they will wait, how to show them progress, and how many bytes they can take. It returns plain
+# JSON. A result counts as read only once the caller has had it, which is when `Call.delivered` is
+# called.
 #
-# `Server` speaks JSON-RPC and MCP on two streams, with a thread for each request. `AgentServer` gives
-# it the operations as tools. The Qodalis proxy, in the next part, is its other subclass.
+# `Server` speaks JSON-RPC and MCP on two streams, with a thread for each request. `AgentServer`
+# gives it the operations as tools. The Qodalis proxy, in the next part, is its other subclass.
 # #################################################################################################
 
 
@@ -7611,16 +7520,12 @@ class Result:
         self.tools, self.all_tools = tool_calls(run, room) if verbose else ([], True)
         self.answered = bool(self.message or (offset and run.answer(0, 1)))
         self.has_output = self.answered or bool(self.tools or present(**self.facts.extra))
-        raw = not self.has_output or (
-            run.status == "failed" and reader_of(run.record).logs_on_failure
-        )
         self.log_tail = min(VERBOSE_LOG_TAIL if verbose else LOG_TAIL, room or sys.maxsize)
-        files = {
-            name: step_file(f"{name}.log", run.last_turn) for name in ("stdout", "stderr") if raw
-        }
-        self.logs = {
-            name: (file, run.tail(file, self.log_tail * 4 + 4)) for name, file in files.items()
-        }
+        self.logs: dict[str, tuple[str, str]] = {}  # for each stream: its file, and its end
+        wants_logs = run.status == "failed" and reader_of(run.record).logs_on_failure
+        for name in ("stdout", "stderr") if wants_logs or not self.has_output else ():
+            file = step_file(f"{name}.log", run.last_turn)
+            self.logs[name] = file, run.tail(file, self.log_tail * 4 + 4)
         self.prompt = run.prompt() if verbose else ""
         self.output: Json = {}
         if run.record.has_schema and run.status == "completed" and not offset:
@@ -7634,10 +7539,8 @@ class Result:
         ending = {} if outcome.duration_sec is None else {"duration_sec": outcome.duration_sec}
         if not outcome.failed:
             return ending
-        return {
-            "error": outcome.error or diagnose(self.run, self.facts, outcome.exit_code).error,
-            **ending,
-        }
+        error = outcome.error or diagnose(self.run, self.facts, outcome.exit_code).error
+        return {"error": error, **ending}
 
     def progress(self) -> Json:
         facts, now = self.facts, time.time()
@@ -7652,12 +7555,11 @@ class Result:
         )
 
     def details(self) -> Json:
-        run, facts = self.run, self.facts
+        run, facts, numbers = self.run, self.facts, range(len(self.steps))
         return present(
             name=run.record.name,
             verify=self.verdict(),
-            steps=len(self.steps) > 1
-            and [self.describe_step(n) for n in range(len(self.steps))][-50:],
+            steps=len(numbers) > 1 and list(map(self.describe_step, numbers[-50:])),
             usage=total_usage(facts),
             api_key_source=facts.api_key,
             access=run.marker.access != "full" and run.marker.access,
@@ -7674,9 +7576,8 @@ class Result:
                 passed = step.status == "completed"
                 if passed and number < self.run.last_turn:  # the agent has worked since
                     return {}
-                output = self.run.command_output(
-                    number, LOG_TAIL if passed and not self.verbose else CHECK_BYTES
-                )
+                size = LOG_TAIL if passed and not self.verbose else CHECK_BYTES
+                output = self.run.command_output(number, size)
                 return {"passed": passed, "exit_code": step.exit_code, "output": output}
         return {}
 
@@ -7804,11 +7705,10 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
 @Operation(
     "run",
     "run",
-    "Start a coding agent in the background; returns its pid. It sees only the prompt, "
-    "and outlives this client. For "
-    "parallel work start several, each with a worktree if they edit, then wait for all. Give "
-    "verify whenever a command can check the work. Start a pipeline's runs at once: after, "
-    "follow_up and review wait for runs that are still going.",
+    "Start a coding agent in the background; returns its pid. It sees only the prompt, and "
+    "outlives this client. For parallel work start several, each with a worktree if they edit, "
+    "then wait for all. Give verify whenever a command can check the work. Start a pipeline's "
+    "runs at once: after, follow_up and review wait for runs that are still going.",
     Param("prompt", "prose", "The whole task.", "PROMPT... --prompt"),
     Param("prompt_file", "text", "A file that holds the prompt."),
     Param(
@@ -7906,12 +7806,8 @@ def start_run(call: Call, arguments: Json) -> Json:
         ended = wait_for(call, [run], call.patience(FOREVER))
         return render_results(call, [Result(run, call.room)], timed_out=not ended)[0]
     message = f"{run.record.agent} is working in the background; wait for pid {run.pid}."
-    return {
-        "pid": run.pid,
-        "status": "started",
-        "agent": run.record.agent,
-        "message": message,
-    } | present(
+    started = {"pid": run.pid, "status": "started", "agent": run.record.agent, "message": message}
+    return started | present(
         queued=run.has("queued"),
         access=run.marker.access != "full" and run.marker.access,
         handoff_from=run.record.handoff_from,
@@ -8026,9 +7922,8 @@ def work_row(run: Run) -> Json:
 )
 def get_result(call: Call, arguments: Json) -> Json:
     run, offset = find_run(arguments["pid"]), arguments.get("offset", 0)
-    return render_results(call, [Result(run, call.room, arguments.get("verbose", False), offset)])[
-        0
-    ]
+    found = Result(run, call.room, arguments.get("verbose", False), offset)
+    return render_results(call, [found])[0]
 
 
 @Operation(
@@ -8344,11 +8239,9 @@ def reason_to_keep(run: Run, spare_unread: bool, waiting: list[Run]) -> str:
         return f"run {waiter.pid} needs it"
     if (worktree := Worktree.of(run)) and worktree.exists:
         return "its worktree is still there; discard it first"
-    return (
-        "its result has not been read; read it, or use force"
-        if spare_unread and run.has("unread")
-        else ""
-    )
+    if spare_unread and run.has("unread"):
+        return "its result has not been read; read it, or use force"
+    return ""
 
 
 # --- Agents, models and aliases ---
@@ -8383,9 +8276,8 @@ def doctor(call: Call, arguments: Json) -> Json:
                 errors.append(str(error))
     except Error as error:
         errors.append(str(error))
-    findings = (
-        in_parallel(examine, backends.values()) if deep else map(Backend.locate, backends.values())
-    )
+    every = backends.values()
+    findings = in_parallel(examine, every) if deep else map(Backend.locate, every)
     return report | dict(zip(backends, findings, strict=True)) | present(errors=errors)
 
 
@@ -8417,9 +8309,8 @@ def examine(backend: Backend) -> Json:
 def ask_for_models(backend: Backend) -> tuple[list[str], str]:
     """The models that a CLI offers, or why it named none."""
     try:
-        models = list(
-            filter(None, backend.agent.live_models(backend.launch(os.path.expanduser("~"))))
-        )
+        launch = backend.launch(os.path.expanduser("~"))
+        models = list(filter(None, backend.agent.live_models(launch)))
     except (Error, OSError) as error:
         return [], explain(error)
     return models, "" if models else "It listed none: it has no such command, or needs a login."
@@ -8442,9 +8333,8 @@ def list_models(call: Call, arguments: Json) -> Json:
         rest["dynamicModelBackends"][agent.name] = {**about, "modelsAreDynamic": True}
     if arguments.get("live"):
         names, rest["live"] = [name for name in config.installed() if name in lists], {}
-        for name, (models, problem) in zip(
-            names, in_parallel(ask_for_models, map(config.backend, names)), strict=True
-        ):
+        answers = in_parallel(ask_for_models, map(config.backend, names))
+        for name, (models, problem) in zip(names, answers, strict=True):
             lists[name], rest["live"][name] = models or lists[name], problem or True
     longest = max(map(len, lists.values()))
 
@@ -8602,11 +8492,8 @@ def diff_worktree(call: Call, arguments: Json) -> Json:
     ),
 )
 def apply_worktree(call: Call, arguments: Json) -> Json:
-    pid, force, markers = (
-        arguments["pid"],
-        arguments.get("force", False),
-        arguments.get("markers", False),
-    )
+    pid = arguments["pid"]
+    force, markers = arguments.get("force", False), arguments.get("markers", False)
     if "branch" in arguments:
         if force or markers:
             raise UsageError("A branch is made without force or markers; leave them out.")
@@ -9242,16 +9129,12 @@ def describe_models() -> str:
     installed = config.installed()
     if not installed:
         return " No agent is installed; see doctor."
-    agents = [config.backend(name).agent for name in installed]
-    names = [
-        n
-        for name, agent in zip(installed, agents, strict=True)
-        for n in (*(agent.models or [name]), agent.pattern)
-        if n
-    ]
-    aliases = [
-        alias["name"] for alias in config.list_aliases()["aliases"] if alias["agent"] in installed
-    ]
+    names: list[str] = []
+    for name in installed:
+        agent = config.backend(name).agent
+        names += filter(None, [*(agent.models or [name]), agent.pattern])
+    listed = config.list_aliases()["aliases"]
+    aliases = [alias["name"] for alias in listed if alias["agent"] in installed]
     text = f" Default: {config.default_model or Claude.name}. Such as: {' '.join(names)}."
     return text + (f" Aliases: {' '.join(aliases)}" if aliases else "")
 
@@ -9270,9 +9153,9 @@ def describe_tool(operation: Operation) -> Json:
 # A Qodalis CLI server is a web back end that offers its commands as MCP tools over HTTP. This part
 # lets a client that speaks only stdio use one. It has nothing to do with agents or runs.
 #
-# From the client down: `ProxyServer` hides the tools that the settings rule out. `RemoteServer` keeps
-# the list of tools. `Channel` makes MCP requests, and mends the session when it breaks. `Account`
-# signs in. `Exchange` is one HTTP request, on a connection from the `Pool`.
+# From the client down: `ProxyServer` hides the tools that the settings rule out. `RemoteServer`
+# keeps the list of tools. `Channel` makes MCP requests, and mends the session when it breaks.
+# `Account` signs in. `Exchange` is one HTTP request, on a connection from the `Pool`.
 #
 # Three rules explain most of the code. A call that may have changed something is never sent twice.
 # A wrong password is never tried often enough to lock the account. And no secret goes to another
@@ -9648,9 +9531,8 @@ class Exchange:
             message = f"{self.url} did not answer within {self.limit} ms; raise {self.setting}"
             return RemoteError("timeout", f"{message} if it needs longer.")
         garbled = isinstance(error, http.client.HTTPException) and not isinstance(error, OSError)
-        if (garbled and not isinstance(error, http.client.IncompleteRead)) or (
-            isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER"
-        ):
+        garbled = garbled and not isinstance(error, http.client.IncompleteRead)
+        if garbled or (isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER"):
             remedy = "check the port, and http or https, in QCLI_URL."
             return RemoteError("http", f"{self.url} did not answer in its protocol; {remedy}")
         number = 0 if isinstance(error, ssl.SSLError) else getattr(error, "errno", 0)
@@ -9672,9 +9554,8 @@ class Exchange:
             with suppress(ValueError):
                 target = urllib.parse.urljoin(url, response.getheader("Location", ""))
                 home = "/".join(self.url.split("/")[:3]) + "/"
-                if response.status in (307, 308) and re.fullmatch(
-                    re.escape(home) + "[!-~]*", target
-                ):
+                stays = re.fullmatch(re.escape(home) + "[!-~]*", target)
+                if stays and response.status in (307, 308):
                     url = target
                     continue
             break
@@ -10323,9 +10204,9 @@ class ProxyServer(Server):
 # #################################################################################################
 # PART 6. SHELL
 #
-# `main` looks the first word up in COMMANDS, where a row joins an operation to its view and its exit
-# code. `parse_words` sorts the other words by the operation's own declaration. The reply is printed
-# as JSON for a program, or by the view for a person.
+# `main` looks the first word up in COMMANDS, where a row joins an operation to its view and its
+# exit code. `parse_words` sorts the other words by the operation's own declaration. The reply is
+# printed as JSON for a program, or by the view for a person.
 #
 # Whatever an agent, a file name or a prompt contains goes through `harmless` on its way to a
 # terminal. Answers go to stdout and notes to stderr, so that an answer can be piped alone.
@@ -10382,9 +10263,8 @@ def seconds_since(stamp: str) -> float:
     from datetime import datetime
 
     with suppress(ValueError, OverflowError):
-        return max(
-            time.time() - datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp(), 0
-        )
+        then = datetime.fromisoformat(stamp.replace("Z", "+00:00"))
+        return max(time.time() - then.timestamp(), 0)
     return 0
 
 
@@ -11062,9 +10942,8 @@ def parse_words(command: str, params: Sequence[Param], words: list[str]) -> Json
         if len(values) > 1 and not param.item:
             flag = next(flag for flag in param.flags if flag.startswith("-"))
             raise UsageError(f"{flag} is given twice; keep one.")
-        if (param.never_empty or param.item or param.kind == "flag") and not all(
-            map(str.strip, values)
-        ):
+        needs_value = param.never_empty or param.item or param.kind == "flag"
+        if needs_value and not all(map(str.strip, values)):
             raise UsageError(f"{param.flags[0]} is empty; give it a value, or leave it out.")
         if values and param.kind == "flag":
             given[param.name] = param.check(values[0], param.flags[0], lenient=False)
@@ -11097,13 +10976,10 @@ def split_words(
             hint = suggestion(flag, usual, f"see `ai-cli {command} --help`.")
             raise UsageError(f"{command} has no option {flag}; {hint}")
         else:
-            if known[flag].kind == "flag":
-                value = value if equals else "true"
-            elif not equals and (value := next(remaining, "--")).partition("=")[0] in (
-                *known,
-                "--",
-            ):
-                raise UsageError(f"{flag} needs a value; write {flag} VALUE or {flag}=VALUE.")
+            if not equals:
+                value = "true" if known[flag].kind == "flag" else next(remaining, "--")
+                if value.partition("=")[0] in (*known, "--"):
+                    raise UsageError(f"{flag} needs a value; write {flag} VALUE or {flag}=VALUE.")
             found.setdefault(known[flag], []).append(join_words(known[flag], [value]))
     return found, loose
 
