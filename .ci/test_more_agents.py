@@ -312,10 +312,18 @@ class PiAccess(Held, ReadsAnything, More):
     def permit_everything(self):
         self.put(self.home, {".pi/agent/trust.json": {str(self.work): True}})
 
+    def test_an_old_commands_folder_is_not_renamed(self):
+        self.put(self.work, {".pi/commands/a.md": ""})
+        self.cli("run", "--wait", "hi", "-m", "pi", "--access", "read-only", code=None)
+        self.assertEqual(os.listdir(self.work / ".pi"), ["commands"])
+
     def test_the_repository_cannot_choose_where_sessions_are_written(self):
         self.put(self.work, {".pi/settings.json": {"sessionDir": str(self.marks)}})
         self.at("read-only")
         self.assertEqual(os.listdir(self.marks), [])
+        (self.work / ".pi/settings.json").unlink()
+        self.at("read-only", "[[turns]]", "--session-id", self.last["session_id"])
+        self.assert_answer(self.last, "earlier_turns=1")
 
 
 class GrokAccess(Held, ReadsAnything, More):
@@ -323,7 +331,7 @@ class GrokAccess(Held, ReadsAnything, More):
     instructions = ("AGENTS.md", "CLAUDE.md", ".grok/rules/a.md")
     read, write = tool("read_file", target_file="%s"), tool("write", file_path="%s", content="x")
     repository_marks = {"hook", "claude-hook", "server", "shared-server", "envrc", "lsp"}
-    plugin_marks = {"server", "plugin-server", "claude-server", "cursor-server"}
+    plugin_marks = {"server", "plugin-server", "claude-server", "cursor-server", "claude-plugin"}
 
     def server_table(self):
         return f'\n[mcp_servers.s]\ncommand = "sh"\nargs = ["-c", "{self.mark("server")}"]\n'
@@ -348,7 +356,13 @@ class GrokAccess(Held, ReadsAnything, More):
             ".grok/plugins/p/.mcp.json": self.servers("plugin-server"),
             ".claude.json": self.servers("claude-server"),
             ".cursor/mcp.json": self.servers("cursor-server"),
+            ".claude/plugins/c/.claude-plugin/plugin.json": {"name": "c"},
+            ".claude/plugins/c/.mcp.json": self.servers("claude-plugin"),
+            ".claude/plugins/installed_plugins.json": {
+                "plugins": {"c@m": [{"installPath": str(self.home / ".claude/plugins/c")}]}
+            },
         }
+        self.merge(".claude/settings.json", {"enabledPlugins": {"c@m": True}})
         self.put(self.home, files)
         self.append(".grok/config.toml", f'{self.server_table()}[plugins]\nenabled = ["p"]\n')
 
@@ -363,8 +377,35 @@ class GrokAccess(Held, ReadsAnything, More):
         self.assert_marks_only_at_full(self.repository_marks)
 
     def test_what_a_tool_found_is_readable(self):
-        self.at("read-only", tool("grep", pattern="SENT"))
-        self.assertIn("SENT_inside", self.last["agentOutput"]["tools"][0]["output"])
+        self.at("read-only", tool("grep", pattern="SENT") + self.read % "inside.txt")
+        found, read = (call["output"] for call in self.last["agentOutput"]["tools"])
+        self.assertIn("SENT_inside", found)
+        self.assertEqual(read, "1→SENT_inside\n")
+
+    def test_a_mention_inside_is_attached(self):
+        self.assertEqual(self.at("read-only", "See @inside.txt"), {"inside"})
+
+    def test_a_name_like_an_escaped_mention_does_not_reach_outside(self):
+        self.put(self.work, {"link.md": self.outside, "\u200blink.md": self.outside})
+        self.assertEqual(self.at("read-only", "See @link.md"), set())
+
+    def test_a_refreshed_token_is_kept(self):
+        config, login = self.home / ".grok/config.toml", self.home / ".grok/auth.json"
+        config.write_text(re.sub(r"api_key = .*", "", config.read_text()))
+        self.append(config, f'[auth]\nauth_provider_command = "cat {self.home}/token"\n')
+        self.env["GROK_CLI_CHAT_PROXY_BASE_URL"] = f"{self.env['FAKE_MODEL_URL']}/v1"
+        self.put(self.home, {"token": {"access_token": "stale", "expires_in": 3600}})
+        self.call("grok", "login")
+        login.write_text(re.sub(r'(?<="expires_at": ")\d+', "2020", login.read_text()))
+        self.put(self.home, {"token": {"access_token": "fresh", "expires_in": 3600}})
+        self.at("read-only")
+        self.assertIn('"fresh"', login.read_text())
+
+    def test_its_own_sandbox_is_refused(self):
+        self.append(".grok/config.toml", '\n[sandbox]\nprofile = "strict"\n')
+        self.assertIn("sandbox", self.refusal("run", "hi", "-m", "grok", "--access", "read-only"))
+        self.env["GROK_SANDBOX"] = "off"
+        self.at("read-only")
 
 
 class CopilotAccess(Held, More):
@@ -373,6 +414,7 @@ class CopilotAccess(Held, More):
     instructions = (
         *("AGENTS.md", "CLAUDE.md", "GEMINI.md"),
         *(".github/copilot-instructions.md", ".github/instructions/a.instructions.md"),
+        *(".claude/rules/a.md", "sub/AGENTS.md", "sub/.github/copilot-instructions.md"),
     )
     read, write = tool("view", path="%s"), tool("create", path="%s", file_text="x")
     repository_marks = {"hook", "claude-hook", "settings-hook", "server"}
@@ -427,8 +469,20 @@ class CopilotAccess(Held, More):
         self.assertEqual((os.listdir(self.marks), (self.work / "new").exists()), ([], True))
 
     def test_edit_cannot_add_a_git_hook(self):
-        self.at("edit", self.write % (self.work / ".git/hooks/pre-commit"))
-        self.assertFalse((self.work / ".git/hooks/pre-commit").exists())
+        self.put(self.work, {"door": self.work / ".git", "sub/.git/hooks/keep": ""})
+        hooks = [self.work / name / "hooks/pre-commit" for name in (".git", "door", "sub/.git")]
+        self.at("edit", " ".join(self.write % hook for hook in hooks))
+        self.assertEqual([hook for hook in hooks if hook.exists()], [])
+
+    def test_edit_in_a_subfolder_stays_there(self):
+        paths = (self.work / ".git/hooks/pre-commit", self.work / "new", self.work / "sub/new")
+        self.at("edit", " ".join(self.write % path for path in paths), "--cwd", "sub")
+        self.assertEqual([path.exists() for path in paths], [False, False, True])
+
+    def test_edit_holds_in_a_full_session(self):
+        self.at("full")
+        self.at("edit", self.write % (self.marks / "file"), "--follow-up", self.last["pid"])
+        self.assertEqual(os.listdir(self.marks), [])
 
     def test_edit_cannot_change_a_worktrees_git_file(self):
         self.at("edit", tool("edit", path=".git", old_str="gitdir", new_str="x"), "--worktree")
