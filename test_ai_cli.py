@@ -256,6 +256,7 @@ while (asked := hear())["method"] != "session/prompt":
 prompt, argv = asked["params"]["prompt"][0]["text"], requests
 '''
 
+QUOTA = "fail('API Error: 429 rate limit exceeded')"
 RETRYING = "emit('system', subtype='api_retry', error_status=429, error='rate_limit')"
 
 
@@ -1364,6 +1365,32 @@ class Store(Case):
         for pid in taken:
             self.npm_run(pid, status="completed", exitCode=0)
         self.assertNotIn(self.finish()["pid"], [first, *taken])
+
+    def test_a_run_is_found_without_the_pid_index(self):
+        pid = self.finish()["pid"]
+        shutil.rmtree(self.store / "pids")
+        self.assert_answer(self.json("result", pid), "OK")
+
+    def test_a_run_is_found_despite_a_wrong_index_entry(self):
+        pid, elsewhere = self.finish()["pid"], self.npm_run(999_999_990).parent.name
+        for entry in (elsewhere.encode(), b"gone", b"", b"\0\xff", b"..", b"x" * 5000):
+            (self.store / "pids" / str(pid)).write_bytes(entry)
+            self.assert_answer(self.json("result", pid), "OK")
+
+    def test_runs_work_where_the_pid_index_cannot_be_written(self):
+        self.finish()
+        shutil.rmtree(self.store / "pids")
+        (self.store / "pids").write_text("not a folder")
+        self.assert_answer(self.finish(), "OK")
+        self.assertEqual(self.json("cleanup")["removed"], 2)
+
+    def test_the_pid_index_does_not_revive_a_deleted_run(self):
+        shutil.rmtree(self.folder(pid := self.finish()["pid"]))
+        self.assertIn(str(pid), self.refusal("result", pid))
+
+    def test_cleanup_empties_the_pid_index(self):
+        self.json("cleanup", self.finish()["pid"])
+        self.assertEqual(os.listdir(self.store / "pids"), [])
 
     def test_any_one_damaged_file_changes_no_result(self):
         expected = self.finish(script("tool('ls')", "say('the answer')"))
@@ -2674,6 +2701,17 @@ class WorktreeApply(WorktreeCase):
         self.json("apply", pid)
         self.assertEqual(self.read("a.txt"), LINES.replace("3", "three"))
 
+    def test_two_applies_put_back_count_as_not_applied(self):
+        self.commit()
+        self.json("apply", pid := self.change("write('f', 'one')", edit("a.txt", "5", "five")))
+        self.json("apply", self.follow(pid, "write('f', 'two')", edit("a.txt", "five", "FIVE")))
+        applied = files_in(self.work)
+        self.git("checkout", "-q", ".")
+        self.git("clean", "-qfd")
+        self.assertEqual(self.pending(pid), ["a.txt", "f"])
+        self.json("apply", pid)
+        self.assertEqual(files_in(self.work), applied)
+
     def test_work_that_the_user_rewrote_stays_applied(self):
         pid = self.change(edit("a.txt", "3", "three"))
         self.json("apply", pid)
@@ -2789,6 +2827,16 @@ class WorktreeInterruptions(WorktreeCase):
         self.cli("diff", pid, code=None)
         self.assertIn("since", self.read(name))
 
+    def test_a_repair_names_a_file_that_it_cannot_put_back(self):
+        pid, before, _ = self.prepare()
+        self.kill_midway("apply", pid)
+        name = next(n for n, file in files_in(self.work).items() if before.get(n, file) != file)
+        self.write(name, edited := self.read(name).replace("top", "top, edited since"))
+        said = self.cli("diff", pid).err
+        self.assertIn(name, said)
+        folder = re.search(rf"{re.escape(str(self.store))}\S*\w", said)[0]
+        self.assertEqual((files_in(Path(folder))[name], self.read(name)), (before[name], edited))
+
     def test_no_file_is_ever_absent_or_empty(self):
         pid, before, after = self.prepare()
         names = [name for name in before if before[name] != after[name]]
@@ -2875,6 +2923,15 @@ class WorktreeWork(WorktreeCase):
         reply = self.json("apply", self.change(shell("git stash -qu")))
         self.assertEqual((reply["changes"], reply["kept"]), ([], ["a.txt", "staged", "untracked"]))
         self.assertEqual(self.state(), before)
+
+    def test_a_restore_costs_the_user_nothing(self):
+        self.write("gone", "a second edit")
+        pid = self.change(shell("git restore . && git clean -qfd"), "open('a.txt', 'a').write('z')")
+        done = self.cli("apply", pid, code=None)
+        self.assertTrue("z" in self.read("a.txt") or "a.txt would conflict" in done.err, done.err)
+        self.assertEqual(
+            (self.read("a.txt")[: len(DIRTY)], self.read("gone")), (DIRTY, "a second edit")
+        )
 
     def test_a_reset_does_not_bring_back_a_deleted_file(self):
         (self.work / "gone").unlink()
@@ -2991,6 +3048,14 @@ class WorktreeConflicts(WorktreeCase):
         self.assertEqual((reply["conflicts"], self.read("gone")), (["gone"], "\0ours"))
         self.assertEqual(self.pending(pid), ["gone"])
 
+    def test_a_renamed_binary_conflict_stays_pending(self):
+        self.write("old.bin", blob := "\0" + LINES * 50)
+        self.commit()
+        pid = self.change("os.rename('old.bin', 'new.bin'); open('new.bin', 'a').write('theirs')")
+        self.write("old.bin", blob + "ours")
+        self.assertTrue(self.json("apply", pid, "--markers", code=None)["conflicts"])
+        self.assertEqual((self.pending(pid), self.read("old.bin")), (["new.bin"], blob + "ours"))
+
     def test_deleting_a_file_edited_since_is_a_conflict(self):
         pid = self.change("os.remove('gone')")
         self.write("gone", "needed after all")
@@ -3071,6 +3136,14 @@ class WorktreeUndo(WorktreeCase):
         self.json("undo", pid)
         self.assertEqual(self.state(), before)
 
+    def test_an_undo_of_stashed_work_can_be_repeated(self):
+        pid = self.applied(edit("a.txt", "3", "three"))
+        self.git("stash", "-q")
+        self.assertEqual(self.json("undo", pid)["changes"], [])
+        self.git("stash", "pop", "-q")
+        self.json("undo", pid)
+        self.assertEqual(self.read("a.txt"), DIRTY)
+
     def test_a_clash_needs_markers(self):
         pid = self.applied(edit("a.txt", "3", "three"), "write('f', 'x')")
         self.write("a.txt", DIRTY.replace("3", "drei"))
@@ -3132,6 +3205,16 @@ class WorktreeBranches(WorktreeCase):
         self.git("checkout", "-q", "main")
         self.git("branch", "-qD", "fix")
         self.assertEqual(paths(self.json("apply", pid)), ["f"])
+
+    def test_a_follow_ups_work_outlives_a_branch_that_was_only_tried_out(self):
+        self.commit()
+        self.json("apply", pid := self.change("write('f', 'x')", commit()), "--branch", "fix")
+        self.json("discard", pid)
+        self.git("checkout", "-q", "fix")
+        self.json("discard", self.follow(pid, "write('g', 'y')"))
+        self.git("checkout", "-q", "main")
+        self.git("branch", "-qD", "fix")
+        self.assertEqual(paths(self.json("apply", pid)), ["f", "g"])
 
     def test_the_commits_of_a_base_are_not_work_after_a_merge(self):
         self.commit()
@@ -3252,6 +3335,24 @@ class WorktreeDiscard(WorktreeCase):
             self.json("discard", pid, "--force")
             self.assertEqual(self.exists(pid), [False])
 
+    def in_mid_rebase(self):
+        """Its files are the user's for now, so it looks as if nothing were left to apply."""
+        self.commit()
+        pid = self.change(edit("a.txt", "3", "three"), commit(), "write('f', 'x')", commit())
+        self.write("a.txt", DIRTY.replace("3", "drei"))
+        self.commit()
+        return self.follow(pid, shell("! git rebase main && git checkout --ours a.txt"))
+
+    def test_an_unfinished_rebase_needs_force(self):
+        self.assertRegex(self.refusal("discard", pid := self.in_mid_rebase()), "rebase.*force")
+        self.assertEqual(self.exists(pid), [True])
+        self.json("discard", pid, "--force")
+        self.assertEqual(self.exists(pid), [False])
+
+    def test_landed_leaves_an_unfinished_rebase(self):
+        pid = self.in_mid_rebase()
+        self.assertEqual((self.json("discard", "--landed")["pids"], self.exists(pid)), ([], [True]))
+
     def test_a_nested_run_holds_the_worktree(self):
         pid = self.change(f"nest({script('gate()')!r})")
         self.assertIn("is using", self.refusal("discard", pid, "--force"))
@@ -3341,6 +3442,15 @@ class WorktreeRepositories(WorktreeCase):
         self.git("gc", "-q", "--prune=now")
         self.json("apply", pid)
         self.assertEqual((self.read("a.txt"), self.read("gone")), (DIRTY.replace("1", "one"), "y"))
+
+    def test_a_fresh_clone_does_not_pass_for_the_old_repository(self):
+        pid, upstream = self.change("write('f', 'x')"), self.home / "upstream"
+        self.commit()
+        self.git("clone", "-q", self.work.rename(upstream), self.work, cwd=self.home)
+        self.change("pass")  # git gives this worktree the name that the first one had
+        before = self.state()
+        self.assertIn("copy the work from", self.refusal("apply", pid))
+        self.assertEqual(self.state(), before)
 
     def test_included_files_are_copied_in(self):
         self.write(".worktreeinclude", "*.log\n!other.log\n")
@@ -3744,7 +3854,6 @@ if not script and (lines := sorted(os.listdir(play := os.path.join(home, "play")
         script = [file.read()]
     os.remove(file.name)
 """
-QUOTA = "fail('API Error: 429 rate limit exceeded')"
 HANG = "note('children', os.getpid()); child(); child(start_new_session=True); gate('never')"
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
@@ -3935,6 +4044,38 @@ class Setup(StepsCase):
         self.json("discard", pid)
         pid = self.change(fix, words=("--follow-up", pid, "--verify", "true"))
         self.assertEqual(self.pending(pid), ["a.txt"])
+
+    def test_an_agent_that_writes_a_by_product_again_keeps_it(self):
+        generate = "write('made', 'same')"
+        pid = self.change("pass", words=("--worktree", "--verify", self.command(generate)))
+        self.assertEqual(self.pending(pid), [])
+        self.json("apply", self.follow(pid, generate))
+        self.assertEqual(self.read("made"), "same")
+
+    def test_a_by_product_that_the_user_commits_too_is_not_taken_back(self):
+        verify = self.command(f"write('lock', 'x'); {edit('a.txt', '1', 'one')}")
+        pid = self.change("write('f', 'x')", words=("--worktree", "--verify", verify))
+        self.json("apply", pid)
+        self.write("lock", "x")
+        self.write("a.txt", (self.checkout(pid) / "a.txt").read_bytes().decode())
+        self.commit()
+        self.follow(pid, commit(), shell("git merge -q --no-edit main"), "write('g', 'y')")
+        self.json("apply", pid)
+        self.assertEqual(self.git("status", "--porcelain"), "?? g\n")
+
+    def after_a_second_setup(self, setup):
+        """The text of a file that an agent wrote before a discard, and a follow-up added to."""
+        pid = self.change("write('conf', 'one')", words=("--worktree", "--setup", setup))
+        self.json("discard", pid)
+        self.json("apply", self.follow(pid, "open('conf', 'a').write(' two')"))
+        return self.read("conf")
+
+    def test_a_second_setup_does_not_overwrite_saved_work(self):
+        setup = self.command("write('conf', 'template')")
+        self.assertEqual(self.after_a_second_setup(setup), "one two")
+
+    def test_a_second_setup_does_not_delete_saved_work(self):
+        self.assertEqual(self.after_a_second_setup("git clean -fdxq"), "one two")
 
 
 class Answers(StepsCase):
@@ -4147,6 +4288,21 @@ class Waiting(StepsCase):
         result = self.finish(script("say(open('half').read())"), "--follow-up", pid, "--interrupt")
         self.assert_answer(result, "x")
         self.assertEqual(self.turns()[1]["resumed"], self.turns()[0]["session"])
+
+    UNSAVED = "fail(f'No conversation found with session ID: {old}')"
+
+    def test_an_interrupted_runs_unsaved_session_gives_way_to_a_digest(self):
+        self.play("tool('peel it'); note('ready'); gate()", self.UNSAVED, "say('done')")
+        pid = self.start("Fix the kiwi")
+        self.notes("ready")
+        self.assert_answer(result := self.finish("more", "--follow-up", pid, "--interrupt"), "done")
+        self.assertEqual((result["handoff_from"], step_kinds(result)), (pid, ["agent", "agent"]))
+        self.assertIsNone(self.turns()[2]["resumed"])
+        self.assertRegex(self.turns()[2]["prompt"], "(?s)Fix the kiwi.*peel it.*more$")
+
+    def test_a_completed_runs_missing_session_is_a_failure(self):
+        self.play("pass", self.UNSAVED)
+        self.assert_failure(self.finish("more", "--follow-up", self.finish()["pid"]), "session")
 
     def test_interrupting_a_follow_up_that_still_waits_keeps_the_session(self):
         second = self.start("x", "--follow-up", first := self.busy())
@@ -4585,6 +4741,30 @@ class Configuration(Case):
         for words in (*bad_names, "a claude-ultra", "a a", "a gemini-x --effort low"):
             self.refusal("alias", "add", *words.split())
         self.assertEqual(len(self.json("alias", "list")["aliases"]), 6)
+
+    def test_the_default_model_serves_a_run_that_names_none(self):
+        self.configure({"default_model": "gpt-5.5"})
+        results = self.finish(), self.finish("hi", "-m", "opus")
+        self.assertEqual([result["model"] for result in results], ["gpt-5.5", "opus"])
+        self.assertEqual(results[0]["agent"], "codex")
+
+    def test_a_follow_up_ignores_the_default_model(self):
+        self.configure({"default_model": "gpt-5.5"})
+        pid = self.finish("hi", "-m", "opus")["pid"]
+        self.assertEqual(self.finish("more", "--follow-up", pid)["agent"], "claude")
+
+    def test_a_default_alias_brings_its_fallback(self):
+        aliases = {"safe": {"model": "opus", "fallback": ["codex"]}}
+        self.configure({"default_model": "safe", "model_aliases": aliases})
+        self.assertEqual(self.finish(script(f"name == 'claude' and {QUOTA}"))["agent"], "codex")
+
+    def test_a_client_is_told_the_default_model(self):
+        self.configure({"default_model": "gpt-5.5"})
+        self.assertIn("Default: gpt-5.5", json.dumps(self.server().result("tools/list")))
+
+    def test_a_default_model_must_be_a_name(self):
+        self.configure({"default_model": ["opus"]})
+        self.assertIn("default_model must be a name", self.refusal("run", "hi"))
 
     def test_concurrent_adds_lose_nothing(self):
         with ThreadPoolExecutor(12) as pool:
@@ -5691,8 +5871,23 @@ class ProxyTls(Case):
 # === 12. Terminal and installation ===============================================================
 
 
+def costing(dollars):
+    usage = {"input_tokens": 10, "output_tokens": 5}
+    return emit("result", result="OK", usage=usage, total_cost_usd=dollars) + "; sys.exit()"
+
+
+def asking(*words):
+    """A line with which an agent runs one of our commands, and answers with what it printed."""
+    argv = f"[sys.executable, os.environ['AI_CLI_SCRIPT'], *{words}]"
+    return f"say(subprocess.run({argv}, stdout=-1, stderr=-2, text=True).stdout)"
+
+
+def pids_of(rows):
+    return [row["pid"] for row in rows]
+
+
 @posix
-class Terminal(Case):
+class TerminalCase(Case):
     def on_terminal(self, *words, env=None, until=None, then=None):
         """Run on an 80-column terminal. `then` is called with the process once `until` shows."""
         import fcntl
@@ -5719,6 +5914,8 @@ class Terminal(Case):
         self.assertEqual((code, "Traceback" in shown), (0, False), shown)
         return shown
 
+
+class Terminal(TerminalCase):
     def hostile_run(self):
         prompt = "日本語 \x1b]0;title\x07" * 20 + "\n" + script(r"say('a\x1b[2Jb\x9b\rc')")
         return self.finish(prompt, "-m", "gemini-3.1-pro-preview-customtools")["pid"]
@@ -5802,20 +5999,29 @@ class Terminal(Case):
 
     THINKING = script("say('thinking' + ' hard'); gate()")
 
-    def after_ctrl_c(self, *words):
-        """How the one run stands."""
+    def after_signal(self, number, *words):
+        """The exit code of a command that is waiting for the one run, and how that stands."""
         code, _ = self.on_terminal(
-            *words, until="thinking hard", then=lambda process: process.send_signal(signal.SIGINT)
+            *words, until="thinking hard", then=lambda process: process.send_signal(number)
         )
-        self.assertEqual(code, 130)
         (row,) = self.json("ps")
-        return row.get("error_kind", row["status"])
+        return code, row.get("error_kind", row["status"])
 
     def test_ctrl_c_under_run_kills(self):
-        self.assertEqual(self.after_ctrl_c("run", "--wait", self.THINKING), "killed")
+        ending = self.after_signal(signal.SIGINT, "run", "--wait", self.THINKING)
+        self.assertEqual(ending, (130, "killed"))
+
+    def test_term_under_run_kills(self):
+        ending = self.after_signal(signal.SIGTERM, "run", "--wait", self.THINKING)
+        self.assertEqual(ending, (143, "killed"))
+
+    def test_hup_under_run_kills(self):
+        ending = self.after_signal(signal.SIGHUP, "run", "--wait", self.THINKING)
+        self.assertEqual(ending, (129, "killed"))
 
     def test_ctrl_c_under_wait_leaves_the_run_going(self):
-        self.assertEqual(self.after_ctrl_c("wait", self.start(self.THINKING)), "running")
+        ending = self.after_signal(signal.SIGINT, "wait", self.start(self.THINKING))
+        self.assertEqual(ending, (130, "running"))
 
     def test_a_terminal_is_not_read_for_a_prompt(self):
         self.assertEqual(self.on_terminal("run")[0], 2)
@@ -5826,6 +6032,591 @@ class Terminal(Case):
         with subprocess.Popen(self.argv("logs", int(pid)), env=self.env, **pipes) as logs:
             logs.stdout.close()
             self.assertEqual((logs.stderr.read(), logs.wait()), (b"", 0))
+
+
+class Names(Case):
+    def named(self, name, *words):
+        return self.finish("hi", "--name", name, *words)["pid"]
+
+    def test_a_name_goes_wherever_a_pid_does(self):
+        pid, other = self.named("my fix"), self.finish()["pid"]
+        self.assertEqual(self.json("result", "my fix")["pid"], pid)
+        self.assertEqual(pids_of(self.json("wait", other, "my fix")), [other, pid])
+        self.finish("", "--review", "my fix", "--after", "my fix")
+        row = self.json("ps")[-1]
+        self.assertEqual((row["review_of"], row["after"]), (pid, [pid]))
+        self.assertEqual(self.json("cleanup", "my fix")["removedPids"], [pid])
+
+    def test_a_name_means_its_newest_run(self):
+        _, newest = self.named("fix"), self.named("fix")
+        self.assertEqual(self.json("result", "fix")["pid"], newest)
+
+    def test_a_follow_up_inherits_the_name(self):
+        self.named("fix")
+        follower = self.finish("more", "--follow-up", "fix")
+        self.assertEqual((follower["name"], self.json("result", "fix")), ("fix", follower))
+
+    def test_a_follow_up_may_have_its_own_name(self):
+        first = self.named("fix")
+        self.named("polish", "--follow-up", first)
+        self.assertEqual(self.json("result", "fix")["pid"], first)
+
+    def test_a_review_does_not_inherit_the_name(self):
+        pid = self.named("fix")
+        self.assertNotIn("name", self.finish("", "--review", "fix"))
+        self.assertEqual(self.json("result", "fix")["pid"], pid)
+
+    def test_a_name_that_would_be_misread_is_refused(self):
+        for name in ("12", "1.5", "last", " last ", "-x", "a\nb"):
+            self.assertIn("name", self.refusal("run", "hi", f"--name={name}", code=2))
+        self.assertEqual(self.json("ps"), [])
+
+    def test_a_mistyped_name_gets_a_hint(self):
+        self.named("retries")
+        self.assertIn("did you mean retries", self.refusal("result", "retreis", code=2))
+
+    def test_a_run_in_a_folder_below_is_seen(self):
+        (self.work / "sub").mkdir()
+        pid = self.named("fix", "--cwd", "sub")
+        self.assertEqual(pids_of(self.json("wait", "fix", "last")), [pid, pid])
+
+    def test_runs_in_other_folders_are_not_seen(self):
+        (sibling := self.home / "work2").mkdir()
+        for folder in (sibling, self.home):
+            self.named("fix", "--cwd", folder)
+        for word in ("fix", "last"):
+            self.assertIn("under this folder", self.refusal("result", word, code=2))
+
+    def test_last_is_the_run_that_started_last(self):
+        first, second = self.start(script("gate()")), self.finish()["pid"]
+        self.open_gate()
+        self.wait(first)
+        self.assertEqual(self.json("result", "last")["pid"], second)
+
+    def test_an_agent_never_means_its_own_run(self):
+        earlier = self.named("fix")
+        for word in ("fix", "last"):
+            result = self.finish(script(asking("result", word)), "--name", "fix")
+            self.assertEqual(json.loads(result["agentOutput"]["message"])["pid"], earlier)
+            earlier = result["pid"]
+
+    def test_a_client_can_name_a_run(self):
+        pid = self.server().tool("run", prompt="hi", workFolder=str(self.work), name="fix")["pid"]
+        self.assertEqual(self.wait("fix")["pid"], pid)
+
+
+class Listing(Case):
+    def listed(self, *words):
+        return pids_of(self.json("ps", *words))
+
+    def line_of(self, pid):
+        return re.search(rf"(?m)^{pid} .*", self.cli("ps", "--text").out)[0]
+
+    def test_it_shows_the_name(self):
+        pid = self.finish("the task", "--name", "fix")["pid"]
+        self.assertEqual(self.json("ps")[0]["name"], "fix")
+        self.assertIn("fix: the task", self.line_of(pid))
+
+    def test_it_shows_what_a_run_follows(self):
+        first = self.finish()["pid"]
+        second = self.finish("more", "--follow-up", first)["pid"]
+        self.assertEqual([row.get("follows") for row in self.json("ps")], [None, first])
+        self.assertIn(f"{first} more", self.line_of(second))
+
+    def test_it_shows_the_cost(self):
+        pid = self.finish(script(costing(0.25)))["pid"]
+        self.assertEqual(self.json("ps")[0]["cost_usd"], 0.25)
+        self.assertIn(" $0.25 ", self.line_of(pid))
+
+    def test_it_ends_with_a_total(self):
+        lines = costing(0.25), costing(1), "fail('no')"
+        self.json("wait", *(self.start(script(line)) for line in lines))
+        self.start(script("gate()"))
+        total = self.cli("ps", "--text").out.splitlines()[-1]
+        self.assertRegex(total, r"^4 runs . 1 going . 1 failed . \$1.25 \(2 unknown\)$")
+
+    def test_here_is_this_folder_with_those_below(self):
+        folders = self.work, self.work / "sub", self.home / "work2", self.home
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+        pids = [self.finish("hi", "--cwd", folder)["pid"] for folder in folders]
+        self.assertEqual((self.listed("--here"), self.listed()), (pids[:2], pids))
+
+    def test_status_picks_runs(self):
+        self.env["AI_CLI_MAX_PARALLEL"] = "1"
+        good, bad = self.finish()["pid"], self.finish(script("fail('no')"))["pid"]
+        busy, queued = self.start(script("gate()")), self.start()
+        expected = {"completed": [good], "failed": [bad], "queued": [queued]}
+        expected["running"] = [busy, queued]
+        self.assertEqual({status: self.listed("--status", status) for status in expected}, expected)
+
+    def test_an_unknown_status_is_refused(self):
+        self.assertIn("completed", self.refusal("ps", "--status", "done", code=2))
+
+    def test_quiet_prints_only_pids(self):
+        self.assertEqual(self.cli("ps", "-q").out, "")
+        first, second = self.start(), self.start()
+        self.assertEqual(self.cli("ps", "-q").out, f"{first}\n{second}\n")
+
+
+class ListedWork(WorktreeCase):
+    def setUp(self):
+        super().setUp()
+        self.pid = self.change("write('gone', 'y'); write('run.sh', 'z')")
+
+    def work_of_runs(self):
+        return [(row.get("work"), row.get("unapplied_files")) for row in self.json("ps")]
+
+    def test_work_is_waiting(self):
+        self.assertEqual(self.work_of_runs(), [("waiting", 2)])
+        self.assertRegex(self.cli("ps", "--text").out, "(?s) 2 files .*1 with work to apply")
+
+    def test_a_run_that_changed_nothing_has_none(self):
+        self.change("pass")
+        self.assertEqual(self.work_of_runs()[1], (None, None))
+
+    def test_work_is_applied(self):
+        self.json("apply", self.pid)
+        self.assertEqual(self.work_of_runs(), [("applied", None)])
+        self.assertIn(" applied ", self.cli("ps", "--text").out)
+
+    def test_work_is_branched(self):
+        self.json("apply", self.pid, "--branch", "fix")
+        self.assertEqual(self.work_of_runs(), [("branched", None)])
+
+    def test_more_work_after_a_branch_is_waiting(self):
+        self.json("apply", self.pid, "--branch", "fix")
+        self.follow(self.pid, "write('f', 'x')")
+        self.assertEqual(self.work_of_runs()[1][0], "waiting")
+
+    def test_work_that_was_put_back_is_waiting_again(self):
+        self.json("apply", self.pid)
+        self.json("ps")
+        self.git("checkout", "-q", ".")
+        self.assertEqual(self.work_of_runs(), [("waiting", 2)])
+
+    def test_undone_work_is_waiting_again(self):
+        self.json("apply", self.pid)
+        self.json("ps")
+        self.json("undo", self.pid)
+        self.assertEqual(self.work_of_runs(), [("waiting", 2)])
+
+    def test_saved_work_is_still_waiting(self):
+        self.json("discard", self.pid)
+        self.assertEqual(self.work_of_runs(), [("waiting", 2)])
+
+    def test_a_chains_work_is_listed_once(self):
+        self.finish("", "--review", self.follow(self.pid, "write('f', 'x')"))
+        self.assertEqual(self.work_of_runs(), [(None, None), ("waiting", 3), (None, None)])
+
+
+class NarrowListing(TerminalCase):
+    def test_like_prompts_are_told_apart(self):
+        opening = "Read the contributing guide with care, then add type hints to every function in"
+        modules = "parser", "lexer", "printer"
+        pids = [self.finish(f"{opening} {module}.py, please")["pid"] for module in modules]
+        shown = self.screen("ps")
+        for pid, module in zip(pids, modules, strict=True):
+            self.assertRegex(shown, f"(?m)^{pid} .*Read .*{module}")
+
+    def test_a_long_folder_fits(self):
+        (deep := self.work.joinpath(*["packages"] * 10, "app")).mkdir(parents=True)
+        self.finish("hi", "--cwd", deep)
+        self.assertIn("app", shown := self.screen("ps"))
+        self.assertLessEqual(max(map(ai_cli.cells, shown.splitlines())), 80, shown)
+
+    @needs_git
+    def test_thirty_mixed_runs_fit(self):
+        self.repository({"a": "old"})
+        (other := self.work / "sub").mkdir()
+        client, pids = self.server(), []
+        for number in range(30):
+            kind = [
+                {"model": "gemini-3.1-pro-preview-customtools", "name": "a long name " * 8},
+                {"prompt": "日本語 " * 40, "workFolder": str(other)},
+                {"prompt": script(QUOTA)},
+                {"prompt": script("write('a', 'new')", costing(12.5)), "worktree": number == 3},
+                {"follow_up": pids[0] if pids else 0, "after": pids[:2]},
+            ][number % 5]
+            start = {"prompt": "word " * 40, "workFolder": str(self.work), **kind}
+            pids.append(client.tool("run", **start)["pid"])
+        self.json("wait", *pids)
+        shown = self.screen("ps")
+        self.assertLessEqual(max(map(ai_cli.cells, shown.splitlines())), 80, shown)
+        whole = re.findall(r"(?m)^(\d+) +(?:completed|failed \(quota\)) ", shown)
+        self.assertEqual(sorted(map(int, whole)), sorted(pids), shown)
+
+
+class SeveralRuns(GitCase):
+    def busy(self, *words):
+        return self.start(script("gate()"), *words)
+
+    def test_kill_reports_on_each(self):
+        pids = [self.busy(), self.finish()["pid"], self.busy()]
+        replies = self.json("kill", *pids)
+        self.assertEqual(pids_of(replies), pids)
+        self.assertEqual([r["status"] for r in replies], ["terminated", "completed", "terminated"])
+        self.assertEqual(self.json("ps", "--status", "running"), [])
+
+    def test_kill_stops_none_if_one_is_unknown(self):
+        self.refusal("kill", pid := self.busy(), 999_999_999)
+        self.assertEqual(self.json("result", pid)["status"], "running")
+
+    def test_kill_lets_no_queued_run_start(self):
+        self.env["AI_CLI_MAX_PARALLEL"] = "1"
+        self.json("kill", self.busy(), queued := self.start())
+        self.assert_failure(self.wait(queued), "killed")
+        self.assertFalse((self.folder(queued) / "child-pid").exists())
+
+    def test_bare_wait_is_all_that_is_going_under_this_folder(self):
+        (self.work / "sub").mkdir()
+        self.finish()
+        self.busy("--cwd", self.home)
+        pids = [self.busy(), self.busy("--cwd", "sub")]
+        self.assertEqual(pids_of(self.json("wait", "--timeout", "0.1", code=124)), pids)
+
+    def test_bare_wait_returns_at_once_if_nothing_is_going(self):
+        self.finish()
+        self.assertEqual((self.json("wait"), self.json("wait", "--any")), ([], []))
+        self.assertIn("No run is going", self.cli("wait", "--text").err)
+
+    def test_an_agents_bare_wait_leaves_out_its_own_run(self):
+        result = self.finish(script(asking("wait", "--timeout", "30")))
+        self.assertEqual(json.loads(result["agentOutput"]["message"]), [])
+
+    def rivals(self):
+        """Two runs that change the same file. Only the first passes its check."""
+        self.repository({"a": "old\n"})
+        work, words = r"write('a', 'one\ntwo\n')", ("--worktree", "--attempts", "1", "--verify")
+        good = self.start(script(work, costing(0.25)), *words, "exit 0", "-m", "opus")
+        return good, self.start(script("os.remove('a')"), *words, "exit 1", "-m", "gpt-5.5")
+
+    def test_results_end_with_a_comparison(self):
+        good, bad = self.rivals()
+        head, first, second = self.cli("wait", good, bad, "--text").out.splitlines()[-3:]
+        self.assertRegex(head, "^PID +STATUS +MODEL +VERIFY +LINES +TIME +COST$")
+        self.assertRegex(first, rf"^{good} +completed +opus +passed +\+2 -1 +\d\S+ +\$0.25$")
+        self.assertRegex(second, rf"^{bad} +failed \(verify\) +gpt-5.5 +failed +\+0 -1 +\d\S+ +-$")
+
+    def test_one_result_has_no_comparison(self):
+        done = self.cli("wait", self.start(), "--text")
+        self.assertNotIn("STATUS", done.out + done.err)
+
+    def test_the_next_step_is_said_once(self):
+        done = self.cli("wait", *self.rivals(), "--text")
+        self.assertEqual((done.out + done.err).count("Next: ai-cli diff"), 1)
+
+    def test_no_next_step_is_said_for_applied_work(self):
+        self.wait(pid := self.rivals()[0])
+        self.json("apply", pid)
+        self.assertNotIn("Next:", self.cli("result", pid, "--text").err)
+
+    def test_a_shared_remedy_is_said_once(self):
+        pids = [self.start(script("fail('Not logged in')")) for _ in range(2)]
+        done = self.cli("wait", *pids, "--text")
+        self.assertEqual((done.out + done.err).count("doctor --deep"), 1)
+
+
+class Opening(WorktreeCase):
+    INTERFACE = """
+import json, os, sys
+typed = input()
+print(json.dumps({"argv": sys.argv[1:], "cwd": os.getcwd(), "typed": typed}))
+exec(typed)
+"""
+
+    def opened(self, pid, typed="pass", **options):
+        """Open a run in a stand-in for the agent's own interface, which runs what is typed."""
+        (self.home / "agent.py").write_text(self.INTERFACE)
+        return self.json("open", pid, input=f"{typed}\n".encode(), **options)
+
+    def test_each_agent_is_given_its_session_alone(self):
+        flags = {"claude": "--resume", "codex": "resume", "gemini": "--resume"}
+        flags |= {"opencode": "--session", "forge": "--conversation-id"}
+        for result in self.json("wait", *(self.start("hi", "-m", m) for m in MODELS.values())):
+            expected = [result["agent"], flags[result["agent"]], result["session_id"]]
+            self.assertEqual(self.opened(result["pid"])["argv"], expected)
+
+    def test_it_opens_in_the_agents_folder(self):
+        pid = self.change("pass", words=("--worktree", "--cwd", "sub"))
+        self.assertEqual(Path(self.opened(pid)["cwd"]), self.checkout(pid) / "sub")
+
+    def test_the_exit_code_is_the_interfaces(self):
+        self.opened(self.finish()["pid"], "sys.exit(7)", code=7)
+
+    def test_what_is_done_there_is_listed_as_work(self):
+        self.opened(pid := self.change("pass"), "open('f', 'w').close()")
+        self.assertEqual((self.json("ps")[0].get("work"), self.pending(pid)), ("waiting", ["f"]))
+
+    def test_a_discarded_worktree_is_checked_out_again(self):
+        self.json("discard", pid := self.change("write('f', 'kiwi')"))
+        self.assertEqual(Path(self.opened(pid)["cwd"], "f").read_text(), "kiwi")
+
+    def test_a_run_that_is_going_is_refused(self):
+        self.assertIn("still going", self.refusal("open", self.start(script("gate()"))))
+
+    def test_a_session_that_another_run_is_using_is_refused(self):
+        pid = self.finish("hi", "-m", "forge")["pid"]
+        follower = self.start(script("gate()"), "--follow-up", pid)
+        self.assertIn(f"Run {follower} is still going", self.refusal("open", pid))
+
+    def test_a_run_without_a_session_is_refused(self):
+        pid = self.finish(script("sys.exit(1)  # silent start"), "-m", "codex")["pid"]
+        self.assertIn("no session", self.refusal("open", pid))
+
+    def test_path_prints_the_folder_of_a_run_that_is_going(self):
+        for words in ([], ["--worktree"]):
+            pid = self.start(script("gate()"), *words)
+            self.assertEqual(self.cli("open", pid, "--path").out, self.call_of(pid)["cwd"] + "\n")
+
+    def test_path_has_the_work_after_a_discard(self):
+        self.json("discard", pid := self.change("write('f', 'kiwi')"))
+        self.assertEqual(Path(self.cli("open", pid, "--path").out[:-1], "f").read_text(), "kiwi")
+
+
+@posix
+class BashCompletion(Case):
+    SHELL, OPENING = "bash", 'eval "$(ai-cli completion bash)"'
+
+    def setUp(self):
+        if not shutil.which(self.SHELL):
+            self.skipTest(f"needs {self.SHELL}")
+        super().setUp()
+        self.cli("install", "--prefix", self.home)
+
+    def completed(self, typed):
+        """Type after `ai-cli`, press Tab, and return the last word."""
+        (self.home / f".{self.SHELL}rc").write_text(f"{self.OPENING}\nPS1=ready\n")
+        ours, theirs = os.openpty()
+        self.addCleanup(os.close, ours)
+        options = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        options |= {"env": {**self.env, "TERM": "xterm"}, "start_new_session": True}
+        process = subprocess.Popen([self.SHELL, "-i"], cwd=self.work, **options)
+        self.addCleanup(process.wait)
+        self.addCleanup(process.kill)
+        os.close(theirs)
+        shown = b""
+        for keys, awaited in ("", b"ready"), (f"ai-cli {typed}\t]\x01echo $((6*7)) \r", b"42 ai"):
+            os.write(ours, keys.encode())
+            while not re.search(awaited + b"(.*)]" * bool(keys), shown):
+                self.assertTrue(select.select([ours], [], [], 60)[0], shown)
+                shown += os.read(ours, 65536)
+        return re.search(b"42 ai(.*)]", shown)[1].split()[-1].decode()
+
+    def test_a_command(self):
+        self.assertEqual(self.completed("unin"), "uninstall")
+
+    def test_a_command_of_two_words(self):
+        self.assertEqual(self.completed("alias l"), "list")
+
+    def test_an_option_of_that_command(self):
+        self.assertEqual(
+            [self.completed("run --fo"), self.completed("discard --fo")], ["--follow-up", "--force"]
+        )
+
+    def test_an_options_choices(self):
+        self.assertEqual(self.completed("run --access r"), "read-only")
+
+    def test_a_model(self):
+        self.assertEqual(self.completed("run -m hai"), "haiku")
+
+    def test_a_run(self):
+        pid = str(self.finish()["pid"])
+        self.assertEqual(self.completed(f"result {pid[:-1]}"), pid)
+        self.assertEqual(self.completed("run --follow-up la"), "last")
+
+    def test_a_file(self):
+        (self.work / "prompt.md").touch()
+        self.assertEqual(self.completed("run --prompt-file pro"), "prompt.md")
+
+
+class ZshCompletion(BashCompletion):
+    SHELL = "zsh"
+    OPENING = 'bindkey -e; autoload compinit; compinit -uD; eval "$(ai-cli completion zsh)"'
+
+
+class FishCompletion(BashCompletion):
+    SHELL = "fish"
+
+    def completed(self, typed):
+        argv = ["fish", "-c", f"ai-cli completion fish | source; complete -C 'ai-cli {typed}'"]
+        offered = subprocess.check_output(argv, env=self.env, cwd=self.work, text=True)
+        return offered.split()[0]
+
+
+class Installing(Case):
+    """From a lone copy of the script, as after a download."""
+
+    def setUp(self):
+        super().setUp()
+        self.script_path = Path(shutil.copy(SCRIPT, self.home / "downloaded.py"))
+        self.place = self.home / ".local"
+
+    def program(self, name):
+        return self.place / "bin" / (f"{name}.cmd" if WINDOWS else name)
+
+    def output_of(self, *words):
+        argv = [self.program("ai-cli"), *words]
+        done = subprocess.run(argv, env=self.env, cwd=self.work, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout.strip()
+
+    def installed_files(self):
+        return sorted(path for path in self.place.rglob("*") if not path.is_dir())
+
+    def client(self, *argv, **env):
+        self.addCleanup((client := Client(argv, self.env | env, self.work)).close)
+        return client
+
+    def assert_entry_serves(self, printed):
+        entry = json.loads(re.search(r'{"mcpServers".*', printed)[0])["mcpServers"]["ai-cli"]
+        self.assertTrue(os.path.isabs(entry["command"]), entry)
+        self.assertFalse(entry["command"].endswith(".cmd"))  # which a client cannot start
+        client = self.client(entry["command"], *entry["args"])
+        result = client.tool("run", prompt="hi", workFolder=str(self.work), wait=True)
+        self.assert_answer(result, "OK")
+
+    def test_it_works_after_the_download_is_gone(self):
+        self.cli("install")
+        self.script_path.unlink()
+        self.script_path = SCRIPT
+        self.assertEqual(self.output_of("run", "--wait", "--text", "hi"), "OK")
+
+    def test_it_starts_from_bytecode(self):
+        self.cli("install")
+        (compiled,) = self.place.rglob("ai_cli.*.pyc")
+        before = compiled.stat().st_mtime_ns
+        self.output_of("--version")
+        self.assertEqual(compiled.stat().st_mtime_ns, before)
+
+    def test_the_npm_tools_names_start_their_servers(self):
+        self.addCleanup((mock := Mock()).stop)
+        self.cli("install")
+        for name, expected in ("ai-cli-mcp", "ai_cli_mcp"), ("mcp-cli", "@qodalis/mcp-cli"):
+            client = self.client(self.program(name), QCLI_URL=mock.url)
+            self.assertEqual(client.opened["serverInfo"]["name"], expected)
+
+    def test_the_printed_entry_serves(self):
+        self.assert_entry_serves(self.cli("install").out)
+
+    def test_each_clis_line_has_full_paths(self):
+        printed = self.cli("install").out
+        for name in ("claude", "codex", "gemini", "opencode"):
+            self.assertRegex(
+                printed, f"(?m)^ +{name} mcp add .*{re.escape(str(self.place))}.* mcp$"
+            )
+
+    def test_the_prefix_may_have_a_space(self):
+        self.place = self.home / "my prefix"
+        self.assert_entry_serves(self.cli("install", "--prefix", self.place).out)
+        self.assertIn(ai_cli.__version__, self.output_of("--version"))
+
+    def test_it_says_when_the_folder_is_not_on_the_path(self):
+        self.assertRegex(self.cli("install").out, r"not\s+on\s+your\s+PATH")
+        path = os.pathsep.join([str(self.place / "bin"), self.env["PATH"]])
+        self.assertNotIn("PATH", self.cli("install", env={"PATH": path}).out)
+
+    def test_it_names_a_program_that_comes_first_on_the_path(self):
+        other = self.shim(self.home / "bin", "ai-cli")
+        path = os.pathsep.join([self.env["PATH"], str(self.place / "bin")])
+        self.assertEqual(
+            Path(self.json("install", "--json", env={"PATH": path})["hidden_by"]), other
+        )
+
+    def test_a_piped_script_is_refused(self):
+        options = {"env": self.env, "cwd": self.work, "capture_output": True}
+        done = subprocess.run(
+            [sys.executable, "-", "install"], input=SCRIPT.read_bytes(), **options
+        )
+        self.assertEqual((done.returncode, self.installed_files()), (1, []))
+        self.assertIn(b"save ai_cli.py", done.stderr)
+
+    def test_a_second_install_upgrades(self):
+        self.cli("install")
+        self.alter(f'__version__ = "{ai_cli.__version__}"', '__version__ = "99.0.0"')
+        self.assertEqual(self.json("install", "--json")["skipped"], [])
+        self.assertIn("99.0.0", self.output_of("--version"))
+
+    def make(self, target, folder):
+        if WINDOWS or not shutil.which("make"):
+            self.skipTest("needs make")
+        argv = ["make", target, f"PREFIX={self.place}", f"PYTHON={sys.executable}"]
+        subprocess.run(argv, cwd=folder, env=self.env, check=True, capture_output=True)
+
+    def test_the_makefile_passes_its_prefix_on(self):
+        self.place = self.home / "my prefix"
+        self.make("install", ROOT)
+        self.assertIn(ai_cli.__version__, self.output_of("--version"))
+        self.make("uninstall", ROOT)
+        self.assertEqual(self.installed_files(), [])
+
+    def install_the_release(self):
+        with self.released():
+            shutil.copy(self.script_path, self.work / "ai_cli.py")
+        argv = ["git", "-C", ROOT, "show", f"{RELEASE}:Makefile"]
+        (self.work / "Makefile").write_bytes(subprocess.check_output(argv))
+        self.make("install", self.work)
+
+    def test_the_releases_install_is_upgraded(self):
+        self.install_the_release()
+        self.assertEqual(self.json("install", "--json")["skipped"], [])
+        self.assertIn("uninstall", self.output_of("--help"))
+
+    def test_the_releases_install_is_removed(self):
+        self.install_the_release()
+        self.cli("uninstall")
+        self.assertEqual(self.installed_files(), [])
+
+    def test_uninstall_removes_what_install_made(self):
+        self.cli("install")
+        self.output_of("--version")
+        self.cli("uninstall")
+        self.assertEqual(self.installed_files(), [])
+
+    def test_an_installed_copy_uninstalls_itself(self):
+        self.place = self.home / "elsewhere"
+        self.cli("install", "--prefix", self.place)
+        self.assertIn("Removed", self.output_of("uninstall"))
+        self.assertEqual(self.installed_files(), [])
+
+    def test_uninstall_keeps_the_users_files(self):
+        self.cli("install")
+        (mine := self.place / "lib" / "ai-cli" / "notes").touch()
+        pid, config = self.finish()["pid"], self.configure({})
+        self.cli("uninstall")
+        self.assertEqual((self.installed_files(), config.exists()), ([mine], True))
+        self.assert_answer(self.wait(pid), "OK")
+
+    def anothers(self, name):
+        (path := self.program(name)).parent.mkdir(parents=True)
+        return path
+
+    def assert_spared(self, path, look):
+        before = look(path)
+        for command in ("install", "uninstall"):
+            printed = " ".join(self.cli(command).out.split())
+            self.assertEqual(look(path), before, command)
+            self.assertIn(f"Left {path} alone", printed)
+        self.assertEqual(self.installed_files(), [path])
+
+    def test_another_tools_program_is_spared(self):
+        (path := self.anothers("mcp-cli")).write_text("#!/usr/bin/env python3\nimport mcp_cli\n")
+        self.assert_spared(path, Path.read_bytes)
+
+    @posix
+    def test_another_tools_link_is_spared(self):
+        (target := self.home / "cli.js").write_text("theirs")
+        (path := self.anothers("mcp-cli")).symlink_to(target)
+        self.assert_spared(path, lambda link: (link.is_symlink(), link.read_bytes()))
+
+    @posix
+    def test_another_tools_broken_link_is_spared(self):
+        (path := self.anothers("mcp-cli")).symlink_to("unmounted")
+        self.assert_spared(path, Path.is_symlink)
+
+    def test_the_printed_entry_serves_though_another_tool_has_our_name(self):
+        self.anothers("ai-cli").write_text("theirs")
+        self.assert_entry_serves(self.cli("install").out)
 
 
 class Anywhere(Case):
@@ -5858,30 +6649,6 @@ class Anywhere(Case):
             subprocess.run([*command, *words, "--cwd", folder], **options).stdout.decode(), "é✓\n"
         )
         self.assertIn(b"folder was deleted", subprocess.run([*command, *words], **options).stderr)
-
-    @posix
-    @unittest.skipUnless(shutil.which("make"), "needs make")
-    def test_install_works_after_the_clone_is_gone(self):
-        clone, prefix = self.home / "clone", self.home / "my prefix"
-        clone.mkdir()
-        for name in ("Makefile", "ai_cli.py"):
-            shutil.copy(ROOT / name, clone)
-        make = ["make", "-s", f"PREFIX={prefix}", f"PYTHON={sys.executable}"]
-        subprocess.run([*make, "install"], cwd=clone, env=self.env, check=True, capture_output=True)
-        shutil.rmtree(clone)
-        self.assertTrue(list(prefix.rglob("ai_cli.*.pyc")))
-        self.assertIn(
-            b"OK",
-            subprocess.check_output([prefix / "bin/ai-cli", "run", "--wait", "hi"], env=self.env),
-        )
-        for name, expected in (("ai-cli-mcp", "ai_cli_mcp"), ("mcp-cli", "@qodalis/mcp-cli")):
-            client = Client(
-                [prefix / "bin" / name], {**self.env, "QCLI_URL": "http://127.0.0.1:1"}, self.work
-            )
-            client.close()
-            self.assertEqual(client.opened["serverInfo"]["name"], expected)
-        subprocess.run([*make, "uninstall"], cwd=ROOT, env=self.env, check=True)
-        self.assertEqual([path for path in prefix.rglob("*") if not path.is_dir()], [])
 
     def test_an_import_is_quiet(self):
         env = {**self.env, "PYTHONPATH": str(ROOT)}
