@@ -4386,6 +4386,13 @@ class Git:
         return self.fields(command, "-r", "--name-only", *filter(None, (old, new)))
 
 
+def git_dir_of(root: str) -> str:
+    """A work tree's .git is that folder, or else a file that names it."""
+    path = os.path.join(root, ".git")
+    named = os.fsdecode(read_bytes(path)).removeprefix("gitdir: ").rstrip("\r\n")
+    return os.path.realpath(os.path.join(root, named) if named else path)
+
+
 def is_file(path: str) -> bool:
     """Whether git would store it as a file: a link counts, wherever it leads."""
     return os.path.islink(path) or os.path.isfile(path)
@@ -5676,7 +5683,7 @@ def create_checkout(worktree: Worktree) -> None:
     state.head, state.branch = base or git.commit(), git.answer("symbolic-ref", "HEAD")
     with holding(worktree):
         attach(worktree, state.head)
-    fill(worktree)  # the slow part, which other worktrees need not wait for
+    fill(worktree, state.head)  # the slow part, which other worktrees need not wait for
     if not base:
         with holding(worktree):
             copy_uncommitted(worktree)
@@ -5702,16 +5709,16 @@ def attach(worktree: Worktree, commit: str) -> None:
     git("worktree", "add", "--no-checkout", "--detach", worktree.path, lent)
     if not commit:
         git("-C", worktree.path, "symbolic-ref", "HEAD", f"refs/heads/ai-cli/{worktree.id}")
-    worktree.state.git_dir = Git(worktree.path)("rev-parse", "--absolute-git-dir")
-    keys = os.path.join(Git(worktree.root)("rev-parse", "--absolute-git-dir"), "git-crypt")
+    worktree.state.git_dir = git_dir_of(worktree.path)
+    keys = os.path.join(git_dir_of(worktree.root), "git-crypt")
     if os.path.isdir(keys):  # git-crypt looks for them beside each work tree's own index
         os.symlink(keys, os.path.join(worktree.state.git_dir, "git-crypt"))
 
 
-def fill(worktree: Worktree) -> None:
+def fill(worktree: Worktree, commit: str) -> None:
     checkout = worktree.agents_files()
     checkout.settings = [*checkout.settings, "checkout.workers=0"]  # one for each core
-    if checkout.commit():
+    if commit:
         checkout("read-tree", "--reset", "-u", "HEAD")
 
 
@@ -5827,8 +5834,8 @@ def restore_checkout(worktree: Worktree) -> None:
         state.start = work.start
     else:
         bring_back_commits(worktree)
-    attach(worktree, git.commit(work.tip) or git.commit(work.fork))
-    fill(worktree)
+    attach(worktree, commit := git.commit(work.tip) or git.commit(work.fork))
+    fill(worktree, commit)
     agents = worktree.agents_files()
     if work.branch and git.commit(f"refs/heads/{work.branch}") == work.tip:
         agents.attempt("switch", "-q", "--", work.branch)  # unless it is checked out elsewhere
@@ -6226,7 +6233,8 @@ class Plan:
             worktree = plan_worktree(self.folder, base)
         self.record.cwd = self.folder
         if worktree:
-            below = Git(self.folder)("rev-parse", "--show-prefix")
+            at_top = self.folder == worktree.root
+            below = "" if at_top else Git(self.folder)("rev-parse", "--show-prefix")
             self.record.cwd = os.path.normpath(os.path.join(worktree.path, below))
             self.record.worktree = worktree.record
 
@@ -8501,6 +8509,8 @@ def apply_worktree(call: Call, arguments: Json) -> Json:
     with held_worktree(pid) as worktree:
         pending = find_pending(worktree, measure(worktree), force)
         merge = apply_work(worktree, pending, markers)
+        if not merge.conflicts:
+            note_tally(worktree, pending, changes=[])
         changes = worktree.vault.changes(merge.ours, merge.writes)
     message = f"Applied {counted(len(changes), 'change')} to {worktree.root}"
     message += "; undo takes that back." if changes else "."
@@ -11191,7 +11201,8 @@ def serve_stdio(server: Server) -> NoReturn:
         signal.signal(number, stop)
     server.on_hang_up = lambda: os.kill(os.getpid(), signal.SIGTERM)  # to end the blocked read
     release_compiler_memory()
-    server.serve(sys.stdin.buffer, sys.stdout.buffer)
+    with open(0, "rb", 65536, closefd=False) as source:  # a pipe's worth at each read
+        server.serve(source, sys.stdout.buffer)
     while UNINTERRUPTED:
         time.sleep(0.01)
     os._exit(0)  # without waiting on threads that still hold a stream

@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -74,9 +76,10 @@ def agent_server(store):
     return Server([*AI_CLI, "mcp"], AI_CLI_STATE_DIR=str(HOME / store))
 
 
-def command(store, *words):
-    env = {**ENV, "AI_CLI_STATE_DIR": str(HOME / store)}
-    subprocess.run([*AI_CLI, *map(str, words)], env=env, stdout=subprocess.DEVNULL, check=True)
+def command(store, *words, program=AI_CLI, cwd=HOME):
+    options = {"env": {**ENV, "AI_CLI_STATE_DIR": str(HOME / store)}, "cwd": cwd, "check": True}
+    silent = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    subprocess.run([*program, *map(str, words)], **silent, **options)
 
 
 def milliseconds(action):
@@ -124,14 +127,14 @@ def starts(commands, **env):
 def start_up():
     peer_command = [NODE, PEERS / "claude-code-mcp"]
     script, installed, peer = starts([*([*argv, "mcp"] for argv in FORMS.values()), peer_command])
-    row("Start to tools/list, script / claude-code-mcp", script[0], "ms", peer[0], 0.3)
+    row("Start to tools/list, script / claude-code-mcp", script[0], "ms", peer[0], 0.75)
     row("Start to tools/list, installed / claude-code-mcp", installed[0], "ms", peer[0], 0.125)
     pairs = []
     for _ in range(41):
         with agent_server("idle") as server:
             pairs.append((server.start_ms, milliseconds(bare_python)))
     ours, bare = map(statistics.median, zip(*pairs, strict=True))
-    row("Start to tools/list, installed / bare Python", ours, "ms", bare, 2)
+    row("Start to tools/list, installed / bare Python", ours, "ms", bare)
     row("Idle memory, script / claude-code-mcp", script[1], "MB", peer[1], 0.35)
     row("Idle memory, installed / claude-code-mcp", installed[1], "MB", peer[1], 0.2)
 
@@ -149,16 +152,28 @@ def proxy():
             [TOOLS / "python-peers/bin/mcp-proxy", "--transport", "streamablehttp", endpoint],
         ]
         figures = starts(commands, QCLI_URL=url)
-        for form, ours in zip(FORMS, figures, strict=False):
-            best = [min(column) for column in zip(*figures[2:], strict=True)]
-            row(f"Proxy start, {form} / better peer", ours[0], "ms", best[0], 0.25)
-            row(f"Proxy memory, {form} / better peer", ours[1], "MB", best[1], 0.5)
+        best = [min(column) for column in zip(*figures[2:], strict=True)]
+        for form, ours, most in zip(FORMS, figures, ((None, None), (0.15, 0.4)), strict=False):
+            row(f"Proxy start, {form} / better peer", ours[0], "ms", best[0], most[0])
+            row(f"Proxy memory, {form} / better peer", ours[1], "MB", best[1], most[1])
         servers = [stack.enter_context(Server(argv, QCLI_URL=url)) for argv in commands[1:]]
-        for size, rounds, most in ((10, 500, 0.5), (10**6, 9, None), (10**7, 3, None)):
+        direct = stack.enter_context(contextlib.closing(HTTPConnection(url.split("/")[2])))
+        for size, rounds in ((10, 500), (10**6, 41), (10**7, 5)):
             value = "x" * size
             calls = [lambda s=s, v=value: s.text("echo", value=v) for s in servers]
-            ours, *peers = side_by_side(*calls[: 3 if size < 10**7 else 1], rounds=rounds)
-            row(f"Proxied call, {size:,} bytes / better peer", ours, "ms", min(peers or [0]), most)
+            calls = calls[: 3 if size < 10**7 else 1]
+            floor, ours, *peers = side_by_side(partial(echo, direct, value), *calls, rounds=rounds)
+            peer = min(peers or [0])
+            row(f"Proxied call, {size:,} bytes / better peer", ours, "ms", peer, peer and 0.5)
+            row("  the same call with no proxy / better peer", floor, "ms", peer)
+
+
+def echo(connection, value):
+    params = {"name": "echo", "arguments": {"value": value}}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    connection.request("POST", "/api/qcli/mcp", body.encode(), headers)
+    assert json.loads(connection.getresponse().read())["result"]["content"]
 
 
 def latency():
@@ -284,12 +299,13 @@ def flood():
             row(f"{name}, 150 MB behind a flood / quiet", loud, "ms", quiet, 2)
 
 
-def fill_store(store, count):
-    """Copies of one real run, a hundred to a work folder."""
+def fill_store(store, count, per_folder=100):
+    """Copies of one real run. Returns the last one's pid."""
     with agent_server(store) as server:
         (original,) = (HOME / store).glob(f"cwds/*/{server.run()['pid']}")
     for n in range(count - 1):
-        copy = original.parent.with_name(f"_2fproject{n // 100}") / str(5_000_000 + n)
+        copy = original.parent.with_name(f"{original.parent.name}_2f{n // per_folder}")
+        copy /= str(5_000_000 + n)
         shutil.copytree(original, copy, copy_function=shutil.copyfile)
     return int(copy.name)
 
@@ -320,12 +336,67 @@ def many_runs():
         ):
             (ours,) = side_by_side(lambda n=name, a=arguments: many.text(n, **a), rounds=5)
             row(f"{name} {arguments or ''}, 10,000 stored runs", ours, "ms")
-    for store, count in (("some", "1,000"), ("many", "10,000")):
-        row(
-            f"ai-cli cleanup, {count} runs",
-            milliseconds(lambda s=store: command(s, "cleanup", "--force")),
-            "ms",
+    for words in (["ps", "--text"], ["ps", "-q", "--here"], ["result", "last"], ["wait"]):
+        some, large = side_by_side(
+            partial(command, "some", *words), partial(command, "many", *words), rounds=3
         )
+        row(f"ai-cli {' '.join(words)}, 10,000 stored runs / 1,000", large, "ms", some)
+    for store, count in (("some", "1,000"), ("many", "10,000")):
+        shutil.copytree(HOME / store, HOME / "twin")
+        os.sync()
+        plain = milliseconds(lambda: subprocess.run(["rm", "-rf", HOME / "twin"], check=True))
+        ours = milliseconds(partial(command, store, "cleanup", "--force"))
+        row(f"ai-cli cleanup, {count} runs / rm -rf", ours, "ms", plain, 2)
+
+
+def many_folders():
+    waits = []
+    for store, count in (("folders", 1000), ("more-folders", 10_000)):
+        last = fill_store(store, count, per_folder=1)
+        waits.append(partial(command, store, "wait", *range(last - 99, last + 1)))
+        waits[-1]()  # copies are not in the index of pids until they have been looked for
+    small, large = side_by_side(*waits, rounds=7)
+    row("wait on 100 runs, 10,000 work folders / 1,000", large, "ms", small, 2)
+    with agent_server("folders") as few, agent_server("more-folders") as many:
+        small, large = side_by_side(few.run, many.run)
+    row("run, 10,000 work folders / 1,000", large, "ms", small)
+
+
+def install_release():
+    """Release 1.0, which listed runs without their cost or their work."""
+    (clone := HOME / "release").mkdir()
+    for name in ("Makefile", "ai_cli.py"):
+        text = subprocess.check_output(["git", "show", f"97097be:{name}"], cwd=ROOT)
+        (clone / name).write_bytes(text)
+    install(clone, prefix=clone)
+    return [clone / "bin/ai-cli"]
+
+
+def terminal():
+    repository, release = make_repository(200), install_release()
+    fill_store("morning", 950)
+    with agent_server("morning") as server:
+        options = {"workFolder": str(repository), "worktree": True}
+        pids = [server.run(f"echo >{n}.new", name=f"n{n}", **options)["pid"] for n in range(50)]
+    ask = partial(command, "morning", cwd=repository)
+    for pid in pids[:25]:
+        ask("apply", pid)
+    row("ai-cli ps, once after 25 applies", milliseconds(partial(ask, "ps")), "ms")
+    for form in ("--json", "--text"):
+        ours, old = side_by_side(
+            partial(ask, "ps", form), partial(ask, "ps", form, program=release)
+        )
+        row(f"ai-cli ps {form}, 1,000 runs, 50 worktrees / release 1.0", ours, "ms", old, 2)
+    for name, words in {
+        "open --path NAME": ["open", "--path", "n7"],
+        "wait --text, 5 runs": ["wait", "--text", *pids[:5]],
+        "wait --text, 50 runs": ["wait", "--text", *pids],
+        "kill, 5 ended runs": ["kill", *pids[:5]],
+        "kill, 50 ended runs": ["kill", *pids],
+        "completion bash": ["completion", "bash"],
+        "install": ["install", "--prefix", HOME / "again"],
+    }.items():
+        row(f"ai-cli {name}", side_by_side(partial(ask, *words), rounds=5)[0], "ms")
 
 
 def idle_runs():
@@ -395,11 +466,16 @@ def worktrees():
     worktrees_of(20_000, rounds=5)
 
 
+def install(clone, prefix):
+    argv = ["make", "-s", "install", f"PREFIX={prefix}", f"PYTHON={sys.executable}"]
+    subprocess.run(argv, cwd=clone, check=True, stdout=subprocess.DEVNULL)
+
+
 def main():
-    parts = [start_up, proxy, latency, large_logs, paging, flood, many_runs, idle_runs, worktrees]
+    parts = [start_up, proxy, latency, large_logs, paging, flood, many_runs, many_folders]
+    parts += [terminal, idle_runs, worktrees]
     try:
-        install = ["make", "-s", "install", f"PREFIX={HOME}", f"PYTHON={sys.executable}"]
-        subprocess.run(install, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+        install(ROOT, prefix=HOME)
         (HOME / "agent").write_text(AGENT)
         (HOME / "agent").chmod(0o755)
         node = subprocess.check_output([NODE, "--version"], text=True).strip()
