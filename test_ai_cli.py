@@ -814,7 +814,7 @@ class Runs(Case):
         for words, code, expected in [
             ("result 4242", 1, "4242"),
             ("kill abc", 2, '"abc"'),
-            ("wait", 2, "PID"),
+            ("kill", 2, "RUN"),
             ("wait 1 --timeout -1", 2, "--timeout .*-1"),
             ("peek 1 --time 61", 2, "1 to 60"),
             ("run x --cwd nowhere", 1, "nowhere"),
@@ -2882,9 +2882,10 @@ class WorktreeInterruptions(WorktreeCase):
         self.assertNotIn("0 changes", json.dumps(result))
         self.assertEqual(self.pending(pid), ["f"])
 
-    def test_an_abandoned_checkout_can_be_removed(self):
+    def in_mid_checkout(self):
+        """Pause git in a new run's checkout. Return the client, git's pid and its parent's."""
         slow = self.home / "bin" / "git"
-        pause = 'echo $$ >>"$HOME/slow"; until [ -e "$HOME/go" ]; do sleep 0.05; done'
+        pause = 'echo $$ $PPID >>"$HOME/slow"; until [ -e "$HOME/go" ]; do sleep 0.05; done'
         slow.write_text(
             f'#!/bin/sh\n"{shutil.which("git")}" "$@" || exit\n'
             f'case "$*" in *"worktree add"*) {pause};; esac\n'
@@ -2893,11 +2894,20 @@ class WorktreeInterruptions(WorktreeCase):
         self.addCleanup(self.open_gate)
         client = self.server()
         client.begin("run", prompt="hi", workFolder=str(self.work), worktree=True)
-        (git,) = self.notes("slow")
+        return client, *map(int, self.notes("slow")[0].split())
+
+    def test_a_checkout_outlives_the_client(self):
+        client, _, _ = self.in_mid_checkout()
         kill_hard(client.process.pid)
         self.open_gate()
-        eventually(lambda: not alive(int(git)))
-        self.cli("discard", "--landed")
+        (row,) = eventually(lambda: self.json("ps"))
+        self.assert_answer(self.wait(row["pid"]), "OK")
+
+    def test_an_abandoned_checkout_can_be_removed(self):
+        _, git, maker = self.in_mid_checkout()
+        kill_hard(maker)
+        self.open_gate()
+        eventually(lambda: not alive(git) and not alive(maker))
         self.json("cleanup")
         self.assertEqual(self.git("worktree", "list").count("\n"), 1)
         self.assertEqual(list(self.store.glob("worktrees/[sw]-*")), [])
@@ -3581,9 +3591,10 @@ class WorktreeChains(WorktreeCase):
     def test_a_writer_holds_the_worktree(self):
         first = self.change("write('f', 'x')")
         writer = self.start(script("gate()"), "--follow-up", first)
-        for words in (["run", "x", "--follow-up", first], ["apply", first], ["discard", first]):
-            self.assertIn(f"Run {writer} is", self.refusal(*words))
+        for command in ("apply", "discard"):
+            self.assertIn(f"Run {writer} is", self.refusal(command, first))
         self.assertEqual(self.finish("", "--review", first)["status"], "completed")
+        self.assertTrue(self.json("run", "x", "--follow-up", first)["queued"])
 
 
 class WorktreeInterfaces(WorktreeCase):
