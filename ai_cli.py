@@ -1428,7 +1428,7 @@ def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, by
 #      marker, since many CLIs exit with 0 after a failure.
 #   2. Write an `Agent` with a `name`, a `prefix` for its models, its `reader` and its `arguments`.
 #      List a level in `levels` only if its flags hold whatever the user's or project's settings.
-#   3. Add it to AGENTS. Routing, `doctor`, `models`, follow-ups and completion all come from that.
+#   3. Add it to BUILT_IN. Routing, `doctor`, `models`, follow-ups and completion come from that.
 #
 # A CLI that speaks ACP, or that prints only its answer, needs no code: an entry in the config will
 # do. `Config.choose` goes from a model's name to an agent, and `Backend` finds its program.
@@ -1457,7 +1457,7 @@ FAILURE_KINDS = {  # the first that matches the agent's words
     "agent": r"content.filter|context (window|limit)",  # these would pass for one of the others
     "session": r"no (\w+ )?(conversation|session|rollout)s? found|missing source rollout"
     r"|(session|conversation) not found|invalid (session|conversation) id|resuming session"
-    r"|active writer|not found locally|no session, task, or name",
+    r"|active writer|not found locally|no session, task, or name|found in different project",
     "overloaded": r"overloaded|(no|at) capacity|(capacity is|service) unavailable"
     rf"|high (demand|load)|temporarily limiting|{HTTP_STATUS}(503|529)\b",
     "quota": r"quota|(usage|rate|spend|free).?(limit|cap\b|credit|allocation)|hit your .{0,30}limit"
@@ -1475,7 +1475,6 @@ FAILURE_KINDS = {  # the first that matches the agent's words
 }
 # Providers send an empty balance as 401 and a lack of capacity as 429, so there the words decide.
 REFINED_KINDS = {("auth", "quota"), ("quota", "overloaded")}
-NEVER_ASKED = "The model was never asked"
 REPORT = "ai-cli.report"  # the type of a line that we add to a log; see Launch.report
 
 
@@ -1497,6 +1496,7 @@ class Turn(Choice):
     resumes = ""  # the session that it continues
     in_place = False  # and does not fork
     new_session = ""  # the id that we chose for its session, where the CLI lets us
+    has_slash = False  # its input begins with one, so the CLI may take it for a command
     session_usage: Json = {}  # that session's tokens so far
 
 
@@ -1604,6 +1604,10 @@ class Reader:
         facts = self.facts
         facts.retrying, facts.finished, facts.succeeded = "", True, succeeded
         facts.error, facts.kind = shorten(error, 1200) or facts.error, kind or facts.kind
+
+    def finish_unasked(self, advice: str) -> None:
+        """It ended as if all were well, though a hook or a command took the prompt."""
+        self.finish(False, f"The model was never asked. {advice}", "agent")
 
     def add_usage(self, tokens_in: int, tokens_out: int, cost: float = 0) -> None:
         """Input counts cached tokens and output counts reasoning. All zero means unknown."""
@@ -1800,8 +1804,8 @@ class Launch:
         return capture([self.program, *arguments], data, env=self.env, cwd=self.cwd, timeout=30)
 
     def listing(self, *arguments: str) -> str:
-        _, output, complaint = self.ask(*arguments)
-        return re.sub(ANSI_ESCAPE, "", output.decode(errors="replace") or complaint)
+        code, output, remarks = self.ask(*arguments)
+        return "" if code else re.sub(ANSI_ESCAPE, "", output.decode(errors="replace") or remarks)
 
     def keep_as_text(self, lead: str) -> None:
         """Below full access, a prompt must not be taken for a command: those obey no policy."""
@@ -1814,6 +1818,26 @@ class Launch:
         make_folder(os.path.dirname(path))
         replace_file(path, text.encode(errors="replace"))
         return path
+
+    def home(self, variable: str, usual: str) -> str:
+        """Where the CLI keeps the user's settings."""
+        return os.path.join(self.cwd, os.path.expanduser(self.env.get(variable) or usual))
+
+    def scratch_home(self, variable: str, home: str, shared: str, files: dict[str, str]) -> None:
+        """For a CLI with no flags to leave out the user's plugins and trusted folders. Its home
+        for this run has these files, and links to the names in `home` that match `shared`."""
+        folder = self.env[variable] = make_folder(os.path.join(self.scratch, f"home-{new_id()}"))
+        for name, text in files.items():
+            self.settings_file(os.path.join(folder, name), text)
+        for name in filter(re.compile(shared).fullmatch, list_folder(home)):
+            target = os.path.join(home, name)
+            try:
+                os.symlink(target, os.path.join(folder, name), os.path.isdir(target))
+            except OSError as error:
+                raise Error(
+                    f"This agent needs symbolic links in {self.scratch} for {self.access} access "
+                    f"({error.strerror}); on Windows turn on Developer Mode, or use another agent."
+                ) from None
 
     @cached_property
     def project(self) -> list[str]:
@@ -1829,6 +1853,16 @@ class Launch:
         links = (entry.path for entry in entries_under(folder) if entry.is_symlink())
         return list(filter(self.leads_out, links))
 
+    def ways_out(self, paths: Iterable[str]) -> Iterator[str]:
+        """Those of these paths that lead out, and the links that do from the folders among them."""
+        unvisited, seen = list(filter(os.path.exists, paths)), set()
+        while unvisited:
+            if self.leads_out(path := unvisited.pop()):
+                yield path
+            elif (real := os.path.realpath(path)) not in seen:
+                seen.add(real)
+                unvisited += (entry.path for entry in entries_under(path) if entry.is_symlink())
+
     def instructions(self, *names: str) -> list[str]:
         """The project's instruction files of the first of these names that it uses, root first."""
         for name in names:
@@ -1837,10 +1871,10 @@ class Launch:
                 return found
         return []
 
-    def refuse_links(self, links: Iterable[str], name: str) -> None:
+    def refuse_links(self, links: Iterable[str], name: str = "") -> None:
         """For instruction files that the CLI reads wherever they lead."""
         for link in links:
-            if os.path.basename(link) == name:
+            if name in ("", os.path.basename(link)):
                 raise Error(
                     f"{link} leads out of the project, and would be sent to the model at "
                     f"{self.access} access; put a copy in its place, or use another agent."
@@ -1849,6 +1883,14 @@ class Launch:
 
 def joined_files(paths: Iterable[str]) -> str:
     return "\n\n".join(read_bytes(path).decode("utf-8-sig", "replace") for path in paths)
+
+
+def commented_json(path: str) -> Json:
+    """Read settings that may have comments and trailing commas."""
+    text = joined_files([path])
+    for extra in (r"//.*|/\*[\s\S]*?\*/", r",(?=\s*[]}])"):
+        text = re.sub(rf'("(?:\\.|[^"\\])*")|{extra}', r"\1", text)
+    return parse_object(text.encode())
 
 
 def version_numbers(text: str) -> list[int]:
@@ -2026,7 +2068,7 @@ class ClaudeReader(Reader):
             self.finish(False, text or errors or subtype, kind)
         elif self.never_asked(event):
             remedy = f" {self.as_text}" if text.startswith("/") else ""
-            self.finish(False, f"{NEVER_ASKED}. {shorten(text, 900)}{remedy}", "agent")
+            self.finish_unasked(shorten(text, 900) + remedy)
         else:
             self.finish(True)
             if text:  # after background work it answers again, and both answers count
@@ -2149,9 +2191,7 @@ class CodexReader(Reader):
                 *(pick(event, int, "usage", f"{k}_tokens") for k in ("input", "output"))
             )
             if not self.has_worked and not self.facts.usage:
-                self.finish(
-                    False, f"{NEVER_ASKED}; check Codex's hooks, which can block a prompt.", "agent"
-                )
+                self.finish_unasked("Check Codex's hooks, which can block a prompt.")
 
     def read_item(self, item: Json, done: bool) -> None:
         kind, call_id = pick(item, str, "type"), pick(item, str, "id")
@@ -2305,7 +2345,7 @@ class GeminiReader(FragmentReader):
             self.finish(status == "success", pick(event, str, "error", "message"), quota)
             if status == "success" and not self.has_worked and dig(event, "stats", "models") == {}:
                 why = self.warning or "Check Gemini's hooks, which can block a prompt."
-                self.finish(False, f"{NEVER_ASKED}. {why}", "agent")
+                self.finish_unasked(why)
             self.add_extra(stats=event.get("stats"))
             keys = ("input_tokens", "output_tokens", "total_tokens")
             tokens_in, tokens_out, total = (pick(event, int, "stats", key) for key in keys)
@@ -2547,9 +2587,8 @@ class OpenCode(Agent):
     reopen = "--session"
 
     def live_models(self, launch: Launch) -> list[str]:
-        return [
-            self.prefix + name for name in re.findall(r"(?m)^\S+/\S+", launch.listing("models"))
-        ]
+        names = re.findall(r"(?m)^\S+/\S+", launch.listing("models"))
+        return [self.prefix + name for name in names]
 
     def arguments(self, launch: Launch) -> list[str]:
         return [
@@ -2643,20 +2682,14 @@ class PiReader(Reader):
         elif kind == "tool_execution_start":
             self.start_tool(call_id, pick(event, str, "toolName"), event.get("args"))
         elif kind == "tool_execution_end":
-            output, status = (
-                text_of(dig(event, "result", "content")),
-                "failed" if event.get("isError") else "success",
-            )
-            self.end_tool(
-                call_id, output, status, dig(event, "result", "structuredContent", "exit_code")
-            )
+            output = text_of(dig(event, "result", "content"))
+            code = dig(event, "result", "structuredContent", "exit_code")
+            self.end_tool(call_id, output, "failed" if event.get("isError") else "success", code)
         elif kind == "auto_retry_start":
             self.retry(pick(event, str, "errorMessage"))
         elif kind == "agent_settled":  # `agent_end` also comes before a retry
             if not self.has_worked:
-                self.finish(
-                    False, f"{NEVER_ASKED}; check the prompt, and Pi's extensions.", "agent"
-                )
+                self.finish_unasked("Check the prompt, and Pi's extensions.")
             else:  # it exits with 0 after an error too
                 self.finish(not self.facts.error and not event.get("aborted"))
 
@@ -2680,19 +2713,40 @@ class Pi(Agent):
     models = ("pi",)
     package, login, oldest = "@earendil-works/pi-coding-agent", "pi", "1.12.0"
     scale = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+    register = "pi mcp add ai-cli --"
     levels = ("read-only", "full")  # with its edit tools it writes anywhere
     has_sessions = can_fork = folder_bound = fork_moves = True
     reopen = "--session"
 
     def arguments(self, launch: Launch) -> list[str]:
         limits = ["--tools", "read,grep,find,ls", "--no-mcp", "--no-extensions", "--no-approve"]
+        if launch.access != "full":
+            self.distrust(launch)
+        goes_on = launch.session and launch.access == "full"  # perhaps with read-only tools
         return [
+            *(["--tools", "+bash,+edit,+write"] if goes_on else []),
             *(*launch.extra, "--mode", "json", "-p"),
             *(["--approve"] if launch.access == "full" else limits),
             *option("--model", launch.model),
             *option("--thinking", launch.effort),
             *option("--fork" if launch.fork else "--session", launch.session),
         ]
+
+    def distrust(self, launch: Launch) -> None:
+        """Even from an untrusted project it takes instructions, and the folder for its sessions."""
+        names = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
+        paths = (os.path.join(folder, name) for folder in launch.project for name in names)
+        launch.refuse_links(launch.ways_out(paths))
+        theirs = os.path.join(launch.cwd, ".pi")
+        if os.path.exists(f"{theirs}/commands") and not os.path.exists(f"{theirs}/prompts"):
+            raise Error(f"Pi would rename {theirs}/commands to prompts; do that first yourself.")
+        if "sessionDir" in commented_json(os.path.join(theirs, "settings.json")):
+            home = launch.home("PI_CODING_AGENT_DIR", "~/.pi/agent")
+            own = pick(commented_json(os.path.join(home, "settings.json")), str, "sessionDir")
+            name = re.sub(r"[/\\:]", "-", launch.project[0].removeprefix("/"))
+            usual = own or os.path.join(home, "sessions", f"--{name}--")
+            variable = "PI_CODING_AGENT_SESSION_DIR"
+            launch.env[variable] = launch.home(variable, usual)
 
     def logged_in(self, launch: Launch) -> bool | None:
         return bool(self.live_models(launch))
@@ -2711,17 +2765,25 @@ class GrokReader(ClaudeReader):
     as_text = "To send it as text, begin the prompt with a word."
 
     def read_tool_result(self, call_id: str, output: Any, status: str) -> None:
-        """A command's result is JSON in a string, and is no error whatever its exit code."""
-        inner = parse_object(pick(output, str).encode(errors="replace"))
-        text = pick(inner, str, "output_for_prompt").removeprefix(
-            f"exit: {inner.get('exit_code')}\n"
-        )
-        self.end_tool(
-            call_id,
-            text if "output_for_prompt" in inner else output,
-            status,
-            inner.get("exit_code"),
-        )
+        """A result is JSON in a string, and a command's is no error whatever its exit code."""
+        inner, code = parse_object(pick(output, str).encode(errors="replace")), None
+        if "output_for_prompt" in inner:
+            code = inner.get("exit_code")
+            output = pick(inner, str, "output_for_prompt").removeprefix(f"exit: {code}\n")
+        elif "stdout" in inner:  # a search's text, as a list of bytes
+            with suppress(TypeError, ValueError):
+                data = bytes(pick(inner, list, "stdout") + pick(inner, list, "stderr"))
+                output = data.decode(errors="replace")
+        elif inner.pop("type", None) and len(inner) == 1:  # under the name of its outcome
+            [body] = inner.values()
+            text = pick(body, str, "content") or pick(body, str, "tool_output_for_prompt")
+            output = text or pick(body, str) or output
+        self.end_tool(call_id, output, status, code)
+
+    def never_asked(self, event: Json) -> bool:
+        """What a command prints looks just like the answer of a model that counts no tokens."""
+        is_local = self.turn.has_slash and event.get("modelUsage") == {}
+        return super().never_asked(event) or (is_local and not self.answered)
 
 
 class Grok(Agent):
@@ -2730,13 +2792,25 @@ class Grok(Agent):
     models = ("grok", "grok-4.6", "grok-4.5")
     package, login, oldest = "@xai-official/grok", "grok login", "1.0.41"
     scale, top_effort = ("low", "medium", "high", "xhigh"), {"grok-4.5": "high"}
+    register = "grok mcp add ai-cli --"
     levels = ("read-only", "full")  # a user's rule for edits would let it write anywhere
     has_sessions = can_fork = folder_bound = True  # elsewhere it goes on in the old folder
     reopen = "--resume"
+    # What it keeps below full access: the login, the models, and the user's own restrictions.
+    KEPT_SETTINGS = r"auth\w*|grok_com_config|endpoints|model\w*|features|paths"
+    KEPT_SETTINGS += r"|telemetry|privacy|permission|tools"
+    KEPT_FILES = r"(?i)sessions|bin|agent_id|rules|(agent|claude.*)\.md"
+    KEPT_FILES += r"|(managed_config|requirements|models_cache).*"
 
     def arguments(self, launch: Launch) -> list[str]:
         limits = ["--tools", "read_file,grep,list_dir", "--permission-mode", "dontAsk"]
         limits += ["--disallowed-tools", "search_tool,use_tool,Agent", "--deny", "MCPTool"]
+        if launch.access == "full":  # --trust would be saved; with neither, it skips AGENTS.md
+            launch.env.setdefault("GROK_FOLDER_TRUST", "0")
+        else:
+            self.distrust(launch)
+        if launch.access != "full" or launch.composed:
+            self.escape_mentions(launch)
         launch.keep_as_text("\u200b")
         return [
             *(*launch.extra, "--prompt-file", launch.settings_file("prompt.txt", launch.text)),
@@ -2748,12 +2822,81 @@ class Grok(Agent):
             *(["--fork-session"] if launch.fork else []),
         ]
 
+    def distrust(self, launch: Launch) -> None:
+        """Keep out all servers, plugins and hooks, and the trust that would run the project's.
+        Its instructions need that trust too, so we pass those on."""
+        home = launch.home("GROK_HOME", "~/.grok")
+        profile = re.search(r"(?m)^[^#\n]*profile\W+(\w+)", self.settings(home, "sandbox"))
+        if (launch.env.get("GROK_SANDBOX") or (profile and profile[1]) or "off") != "off":
+            raise Error(  # it would let the session and a new token be written only in our home
+                f"Grok cannot be held to {launch.access} access inside its own sandbox; "
+                "set GROK_SANDBOX=off, or use another agent."
+            )
+        make_folder(os.path.join(home, "sessions"))
+        # It refreshes a token by replacing this file, so a link to it would not do.
+        launch.env["GROK_AUTH_PATH"] = launch.home("GROK_AUTH_PATH", f"{home}/auth.json")
+        launch.env.pop("GROK_FOLDER_TRUST", None)
+        for source in ("CLAUDE_MCPS", "CLAUDE_HOOKS", "CURSOR_MCPS", "CURSOR_HOOKS", "CODEX_HOOKS"):
+            launch.env[f"GROK_{source}_ENABLED"] = "false"
+        launch.env["GROK_MANAGED_MCPS_ENABLED"] = "false"
+        kept = self.settings(home, self.KEPT_SETTINGS)
+        files = {"config.toml": kept, "AGENTS.md": self.told(launch, home)}
+        launch.scratch_home("GROK_HOME", home, self.KEPT_FILES, files)
+        off = f"{kept}\n[plugins]\ndisabled = {self.plugins(launch)}\n"
+        launch.settings_file(os.path.join(launch.env["GROK_HOME"], "config.toml"), off)
+
+    def plugins(self, launch: Launch) -> str:
+        """A TOML list of those that it still finds, such as Claude Code's. They go only by name."""
+        found = parse_object(launch.ask("inspect", "--json")[1]).get("plugins")
+        if not isinstance(found, list):
+            raise Error(
+                f"Grok cannot be held to {launch.access} access, because "
+                "`grok inspect --json` failed; run that and fix what it reports."
+            )
+        return compact([pick(one, str, "name") for one in found]).decode().replace("\x7f", "")
+
+    def settings(self, home: str, names: str) -> str:
+        """Python 3.10 cannot parse TOML, so it is cut at each table, and each key before those."""
+        text = joined_files([os.path.join(home, "config.toml")])
+        top, *tables = re.split(r"(?m)^(?=[ \t]*\[)", text)
+        parts = [*re.split(r"(?m)^(?=[^\n=]*=)", top), *tables]
+        return "".join(p for p in parts if re.match(rf"[\s\['\"]*({names})\b", p))
+
+    def told(self, launch: Launch, home: str) -> str:
+        names = ["AGENTS.md", "AGENT.md", "CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md"]
+        for rules in (".grok/rules", ".claude/rules", ".cursor/rules"):
+            found = {name for top in launch.project for name in list_folder(f"{top}/{rules}")}
+            names += (f"{rules}/{name}" for name in sorted(found) if name.endswith(".md"))
+        paths = (path for name in names for path in launch.instructions(name))
+        once = dict.fromkeys(map(os.path.realpath, paths))  # one is often a link to another
+        return joined_files([os.path.join(home, "AGENTS.md"), *once])
+
+    def escape_mentions(self, launch: Launch) -> None:
+        """Grok attaches any file whose path is the next word after an @, with or without a range
+        of lines. A zero-width space stops it, and that stays, so each harmless @ is left."""
+
+        def attaches(name: str) -> bool:
+            path = os.path.join(launch.project[0], name)
+            if not os.path.exists(path) or os.path.isdir(path):
+                return False
+            return launch.composed or not is_within(os.path.realpath(path), launch.project[0])
+
+        def escape(match: re.Match[str]) -> str:
+            word = match[1].lstrip("@")
+            return "@\u200b" if attaches(word) or attaches(word.rpartition(":")[0]) else "@"
+
+        mention = r"@(?=[^\S\x1c-\x1f]*([\S\x1c-\x1f]{1,4200}))"  # white space as Rust has it
+        text = launch.text
+        while (escaped := re.sub(mention, escape, text)) != text:  # a name may begin with one too
+            text = escaped
+        if text != launch.text:
+            note = "(A zero-width space follows each at sign that could name a file; ignore it.)"
+            launch.text = f"{note}\n\n{text}"
+
     def session_problem(self, launch: Launch) -> str:
         from urllib.parse import unquote
 
-        root = os.path.join(
-            launch.env.get("GROK_HOME") or os.path.expanduser("~/.grok"), "sessions"
-        )
+        root = os.path.join(launch.home("GROK_HOME", "~/.grok"), "sessions")
         for name in list_folder(root):
             here = os.path.realpath(unquote(name)) == os.path.realpath(launch.cwd)
             if not here and launch.session in list_folder(os.path.join(root, name)):
@@ -2774,12 +2917,13 @@ class CopilotReader(Reader):
     denial = r"Permission denied|Tool '.*' does not exist"
 
     def prepare(self) -> None:
-        self.set_session(self.turn.new_session or self.turn.resumes)  # it names it only at its end
-        self.is_idle = False
+        self.set_session(self.turn.resumes)
 
     def read(self, event: Json, kind: str) -> None:
         data = pick(event, dict, "data")
         call_id, words = pick(data, str, "toolCallId"), pick(data, str, "message")
+        if kind in ("user.message", "assistant.message"):  # it names its session only at its end
+            self.set_session(self.turn.new_session)
         if kind == "assistant.message" and not (event.get("agentId") or data.get("agentId")):
             self.read_message(pick(data, str, "content"), bool(data.get("toolRequests")))
         elif kind == "tool.execution_start":
@@ -2791,17 +2935,13 @@ class CopilotReader(Reader):
         elif kind == "model.call_failure":
             self.retry(f"{data.get('statusCode') or 'no reply'}: {pick(data, str, 'errorMessage')}")
         elif kind == "session.error":
-            self.facts.error, self.facts.kind = (
-                shorten(words, 1200),
-                STATUS_KINDS.get(pick(data, int, "statusCode"), ""),
-            )
+            self.facts.error = shorten(words, 1200)
+            self.facts.kind = STATUS_KINDS.get(pick(data, int, "statusCode"), "")
         elif kind == "result":  # after a TERM there is none, though it exits with 0
             self.set_session(pick(event, str, "sessionId"))
             self.finish(event.get("exitCode") == 0 and self.has_worked and not self.facts.error)
             if event.get("exitCode") == 0 and not (self.has_worked or self.facts.error):
-                self.finish(
-                    False, f"{NEVER_ASKED}. To send a command as text, begin with a word.", "agent"
-                )
+                self.finish_unasked("To send a command as text, begin with a word.")
         elif kind == REPORT:
             models = [dig(model, "usage") for model in pick(data, dict, "modelMetrics").values()]
             self.set_session_usage(
@@ -2827,37 +2967,56 @@ class Copilot(Agent):
     levels = ACCESS_LEVELS
     has_sessions = True
     reopen = "--resume"
+    register = "copilot mcp add ai-cli --"
+    KEPT_SETTINGS = r"(?i)logged_?in|token|model|effort|tier|proxy|telemetry|remote|denied"
+    KEPT_FILES = r"session-state|copilot-instructions\.md|instructions|providers\.json"
+    INSTRUCTIONS = (
+        *("AGENTS.md", "CLAUDE.md", "GEMINI.md", ".claude/CLAUDE.md", ".claude/rules"),
+        *(".github/copilot-instructions.md", ".github/instructions"),
+    )
 
     def arguments(self, launch: Launch) -> list[str]:
         import uuid
 
         launch.keep_as_text("\u200b")
         launch.new_session = "" if launch.session else str(uuid.uuid4())
+        flag = "--resume" if launch.session else "--session-id"
+        session = f"{flag}={launch.session or launch.new_session}"
         launch.report = launch.settings_file(f"usage-{new_id()}.json", "")
         return [
             *(*launch.extra, "--output-format", "json", "--no-auto-update", "--no-ask-user"),
             *self.access_flags(launch),
-            *(
-                "--usage-output-file",
-                launch.report,
-                "-C",
-                launch.cwd,
-            ),  # or it resumes in the old one
+            *("--usage-output-file", launch.report),
+            *("-C", launch.cwd),  # or it resumes in the old folder
             *option("--model", launch.model),
             *option("--reasoning-effort", launch.effort),
-            f"--resume={launch.session}"
-            if launch.session
-            else f"--session-id={launch.new_session}",
+            session,
         ]
 
     def access_flags(self, launch: Launch) -> list[str]:
         if launch.access == "full":
             return ["--allow-all"]
-        launch.env.pop("COPILOT_ALLOW_ALL", None)  # it also trusts the folder's hooks and servers
+        self.distrust(launch)
         tools, flags = "view,grep,glob,rg", ["--disable-builtin-mcps", "--disallow-temp-dir"]
         if launch.access == "edit":
             tools, flags = f"{tools},create,edit,apply_patch", [*flags, "--allow-tool=write"]
+            flags += ["--deny-tool=write(.git)", "--deny-tool=write(.git/**)"]
         return [f"--available-tools={tools}", *flags]
+
+    def distrust(self, launch: Launch) -> None:
+        """Keep out all servers, plugins and hooks, and the folders that the user has allowed."""
+        root = launch.project[-1]  # it reads a folder's instructions when it opens a file there
+        folders = [root, *(e.path for e in entries_under(root) if e.is_dir(follow_symlinks=False))]
+        paths = (os.path.join(folder, name) for folder in folders for name in self.INSTRUCTIONS)
+        launch.refuse_links(launch.ways_out(paths))
+        trusting = ("COPILOT_ALLOW_ALL", "GITHUB_COPILOT_PROMPT_MODE_")
+        launch.env = {k: v for k, v in launch.env.items() if not k.startswith(trusting)}
+        home, files = launch.home("COPILOT_HOME", "~/.copilot"), {}
+        make_folder(os.path.join(home, "session-state"))
+        for name in ("config.json", "settings.json"):
+            own = commented_json(os.path.join(home, name)).items()
+            files[name] = json.dumps({k: v for k, v in own if re.search(self.KEPT_SETTINGS, k)})
+        launch.scratch_home("COPILOT_HOME", home, self.KEPT_FILES, files)
 
 
 # --- Antigravity ---
@@ -2892,12 +3051,8 @@ class AntigravityReader(FragmentReader):
                     call_id, pick(update, str, "tool_name"), given, announce=state == "ACTIVE"
                 )
             if state != "ACTIVE":
-                failed = state == "ERROR" or info.get("error")
-                self.end_tool(
-                    call_id,
-                    info.get("error") or info.get("output"),
-                    "failed" if failed else "success",
-                )
+                status = "failed" if state == "ERROR" or info.get("error") else "success"
+                self.end_tool(call_id, info.get("error") or info.get("output"), status)
 
     def read_result(self, result: Json) -> None:
         self.end_message()
@@ -2908,10 +3063,8 @@ class AntigravityReader(FragmentReader):
         problem = pick(result, str, "error") or pick(result, str, "error", "message")
         if "timeout" in pick(result, str, "finished_reason").lower():  # with part of an answer
             problem = problem or "Antigravity stopped at its own time limit."
-        elif self.facts.denied and not text:
-            problem = (
-                problem or f"Antigravity was refused {self.facts.denied[0]}, and gave no answer."
-            )
+        elif self.facts.denied and not text and not problem:
+            problem = f"Antigravity was refused {self.facts.denied[0]}, and gave no answer."
         self.finish(result.get("status") == "SUCCESS" and not problem, problem)
         tokens_in, tokens_out, total = (
             pick(result, int, "usage", f"{k}_tokens") for k in ("input", "output", "total")
@@ -2935,6 +3088,8 @@ class Antigravity(Agent):
         return "the script at antigravity.google"
 
     def model_flag(self, model: str) -> str:
+        if model == "gemini-3.1-pro-preview":  # which `gemini-ultra` stands for
+            return "gemini-3.1-pro-high"
         if model.startswith(self.stands_in_for):
             return "" if model == self.stands_in_for else model
         return super().model_flag(model)
@@ -2953,10 +3108,8 @@ class Antigravity(Agent):
         ]
 
     def live_models(self, launch: Launch) -> list[str]:
-        return [
-            self.prefix + name
-            for name in re.findall(r"(?m)^([a-z][\w.-]*)\s", launch.listing("models"))
-        ]
+        names = re.findall(r"(?m)^([a-z][\w.-]*)\s", launch.listing("models"))
+        return [self.prefix + name for name in names]
 
 
 # --- Any agent that speaks the Agent Client Protocol ---
@@ -2967,6 +3120,8 @@ ACP_OPEN, ACP_SESSION, ACP_OPTION, ACP_PROMPT = 1, 2, 3, 4
 
 
 class AcpReader(FragmentReader):
+    COPILOT_ERROR = r"(?s)Error: (\d{3} |.*HTTP \d{3})"  # it gives a failure as its answer
+
     def prepare(self) -> None:
         super().prepare()
         self.calls: dict[str, Json] = {}  # each one's updates, merged
@@ -2986,16 +3141,16 @@ class AcpReader(FragmentReader):
         kind, call_id = update.get("sessionUpdate"), pick(update, str, "toolCallId")
         self.count(dig(update, "_meta", "usage"))
         if kind == "agent_message_chunk" and (text := pick(update, str, "content", "text")):
-            self.first_words = ((self.first_words if self.speaking else "") + text[:1200])[:1200]
+            goes_on = self.speaking and not self.first_words.startswith("Info: ")  # of a retry
+            self.first_words = ((self.first_words if goes_on else "") + text[:1200])[:1200]
             self.read_fragment(text)
         elif kind in ("tool_call", "tool_call_update"):
             self.end_message()
             self.mark_working()
             call = self.calls[call_id] = self.calls.get(call_id, {}) | present(**update)
-            is_over, given = (
-                call.get("status") in ("completed", "failed"),
-                pick(call, dict, "rawInput"),
-            )
+            is_over = call.get("status") in ("completed", "failed")
+            given = pick(call, dict, "rawInput")
+            given = given if given.keys() - {"cwd"} else {}  # OpenCode sends that ahead of the rest
             if call_id not in self.open_calls and (given or is_over):  # its input may come late
                 name = pick(call, str, "kind") or "tool"
                 self.start_tool(
@@ -3012,9 +3167,8 @@ class AcpReader(FragmentReader):
         data, code = error.get("data"), pick(error, int, "code")
         details = (pick(data, str, key) for key in ("details", "message"))
         words = next(filter(None, details), pick(data, str)) or pick(error, str, "message")
-        kind = STATUS_KINDS.get(pick(data, int, "http_status") or code) or leading_status_kind(
-            words
-        )
+        status = pick(data, int, "http_status") or code
+        kind = STATUS_KINDS.get(status) or leading_status_kind(words)
         if code in (-32000, -31002):
             kind = "auth"
         elif request == ACP_SESSION and self.turn.resumes:
@@ -3029,10 +3183,8 @@ class AcpReader(FragmentReader):
         if (reason := pick(result, str, "stopReason")) != "end_turn":
             self.finish(False, f"The model stopped early: {reason}.")
         elif not self.has_worked:
-            self.finish(False, f"{NEVER_ASKED}, or said nothing.", "agent")
-        elif not usage and re.match(
-            r"(?s)Error: (\d{3} |.*HTTP \d{3})", self.first_words
-        ):  # Copilot's way to fail
+            self.finish_unasked("Or else it said nothing; check the agent's settings.")
+        elif re.match(self.COPILOT_ERROR, self.first_words) and not (usage or self.facts.usage):
             self.finish(False, self.first_words, leading_status_kind(self.first_words[7:]))
         else:
             self.finish(True)
@@ -3048,12 +3200,8 @@ class AcpDialogue:
         with suppress(OSError, EOFError):
             try:
                 session = self.open_session()
-                self.ask(
-                    ACP_PROMPT,
-                    "session/prompt",
-                    sessionId=session,
-                    prompt=[{"type": "text", "text": prompt}],
-                )
+                blocks = [{"type": "text", "text": prompt}]
+                self.ask(ACP_PROMPT, "session/prompt", sessionId=session, prompt=blocks)
             except Error as error:
                 self.log.write(rpc_line(id=ACP_OPTION, **rpc_error(BAD_PARAMS, str(error))))
             finally:
@@ -3068,13 +3216,8 @@ class AcpDialogue:
         )
         can_resume = "resume" in pick(hello, dict, "agentCapabilities", "sessionCapabilities")
         method = "new" if not launch.session else "resume" if can_resume else "load"
-        opened = self.ask(
-            ACP_SESSION,
-            f"session/{method}",
-            cwd=launch.cwd,
-            mcpServers=[],
-            **present(sessionId=launch.session),
-        )
+        place = {"cwd": launch.cwd, "mcpServers": [], **present(sessionId=launch.session)}
+        opened = self.ask(ACP_SESSION, f"session/{method}", **place)
         session = pick(opened, str, "sessionId") or launch.session
         options = {pick(one, str, "category"): one for one in pick(opened, list, "configOptions")}
         if launch.model and "model" not in options:
@@ -3089,11 +3232,8 @@ class AcpDialogue:
 
     def set_option(self, session: str, setting: Json, wanted: str) -> None:
         """People know a value by its name: Qwen's model `x` has the value `x(openai)`."""
-        named = (
-            dig(one, "value")
-            for one in pick(setting, list, "options")
-            if dig(one, "name") == wanted
-        )
+        offered = pick(setting, list, "options")
+        named = (dig(one, "value") for one in offered if dig(one, "name") == wanted)
         params = {"sessionId": session, "configId": setting.get("id"), "value": next(named, wanted)}
         self.ask(ACP_OPTION, "session/set_config_option", **params)
 
@@ -3115,17 +3255,11 @@ class AcpDialogue:
         """Asking is up to the agent, so our answers could not hold it to less than full access."""
         if request["method"] != "session/request_permission":
             return rpc_error(NO_METHOD, "This client has no such method.")
-        ids = {
-            pick(one, str, "kind"): dig(one, "optionId")
-            for one in pick(request, list, "params", "options")
-        }
-        chosen = ids.get("allow_once", ids.get("allow_always"))
-        outcome = (
-            {"outcome": "cancelled"}
-            if chosen is None
-            else {"outcome": "selected", "optionId": chosen}
-        )
-        return {"result": {"outcome": outcome}}
+        offered = pick(request, list, "params", "options")
+        ids = {pick(one, str, "kind"): dig(one, "optionId") for one in offered}
+        if (chosen := ids.get("allow_once", ids.get("allow_always"))) is None:
+            return {"result": {"outcome": {"outcome": "cancelled"}}}
+        return {"result": {"outcome": {"outcome": "selected", "optionId": chosen}}}
 
     def send(self, **message: Any) -> None:
         self.told.write(rpc_line(**message))
@@ -3146,20 +3280,8 @@ class Acp(Agent):
         return launch.extra
 
 
-AGENTS = {
-    agent.name: agent
-    for agent in (
-        Claude(),
-        Codex(),
-        Gemini(),
-        Forge(),
-        OpenCode(),
-        Pi(),
-        Grok(),
-        Copilot(),
-        Antigravity(),
-    )
-}
+BUILT_IN = (Claude, Codex, Gemini, Forge, OpenCode, Pi, Grok, Copilot, Antigravity)
+AGENTS = {kind.name: kind() for kind in BUILT_IN}
 FORMATS: dict[str, type[Reader]] = {name: agent.reader for name, agent in AGENTS.items()}
 FORMATS |= {"text": TextReader, "acp": AcpReader}
 
@@ -6478,6 +6600,7 @@ class Planner:
         argv = [launch.program, *agent.arguments(launch)]
         launch.env[MARKER_VARIABLE] = self.record.marker  # whatever the config's `env` says
         step.new_session = launch.new_session
+        step.has_slash = launch.text.lstrip().startswith("/")
         return ReadyStep(step, launch, argv, agent)
 
     def note_for(self, text: str) -> str:
@@ -10528,7 +10651,9 @@ def view_runs(out: Screen, err: Screen, runs: list[Json]) -> None:
         by_folder[run["workFolder"]] = by_folder.pop(run["workFolder"], "") + f"{line}\n"
     out.line(head, "dim")
     for folder, text in by_folder.items():
-        out.line(" ".join(tilde(folder).split()), "bold")
+        heading = harmless(" ".join(tilde(folder).split()))
+        width = min(cells(heading), out.size()[0] - 1)
+        out.line(fit_cells(heading[::-1], width)[::-1], "bold")  # its end tells the most
         out.write(text)
     return out.wrapped("", total_of(runs))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 CI = Path(__file__).resolve().parent
 sys.path.insert(0, str(CI.parent))
-from test_ai_cli import ROOT, SCRIPT, Case  # noqa: E402
+from test_ai_cli import Case  # noqa: E402
 
 TOOLS = Path(os.environ["AI_CLI_TOOLS"])
 MODELS = {
@@ -43,7 +43,6 @@ def write(agent, path):
 class Real(Case):
     def environment(self):
         shutil.copytree(os.environ["HOME"], self.home, dirs_exist_ok=True)
-        (self.home / "ai_cli.py").symlink_to(SCRIPT)
         return {**os.environ, "HOME": str(self.home), "CLAUDE_CODE_MAX_RETRIES": "1"}
 
     def setUp(self):
@@ -63,12 +62,13 @@ class Real(Case):
             ]
         return [self.start(prompts[agent], "-m", model, *words) for agent, model in MODELS.items()]
 
-    def register(self):
-        """Run the README's lines, as written."""
-        lines = re.findall(r"(?m)^\w+ mcp add .*ai-cli .*$", (ROOT / "README.md").read_text())
-        self.assertEqual({line.split()[0] for line in lines}, set(MODELS))
-        for line in dict.fromkeys(lines):
-            self.call("bash", "-c", line)
+    def register(self, agents=MODELS, relay=""):
+        """Install, and run the lines that this prints. A `relay` takes the program's place."""
+        printed = self.cli("install").out
+        if relay:
+            (self.home / ".local/bin/ai-cli").write_text(f"#!{sys.executable}\n{relay}")
+        for agent in agents:
+            self.call("bash", "-c", re.search(rf"(?m)^ +{agent} mcp add .*", printed)[0])
 
     def merge(self, name, settings):
         path = self.home / name

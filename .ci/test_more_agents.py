@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import subprocess
 
 from real_case import CI, TOOLS, Real
 
@@ -92,6 +93,12 @@ class BuiltIn(Works):
         if not (self.home / "bin").exists():
             self.put(self.home / "bin", {self.agent: TOOLS / "agents/bin" / self.agent})
         return self.json("doctor", "--deep")[self.agent]
+
+    def test_the_line_that_install_prints_registers_us(self):
+        self.register([self.agent])
+        argv = [self.agent, "mcp", "list"]
+        listed = subprocess.check_output(argv, env=self.env, cwd=self.work, text=True)
+        self.assertIn("ai-cli", listed)
 
     def test_doctor_deep_finds_it_ready(self):
         found = self.doctor()

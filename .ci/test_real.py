@@ -424,10 +424,8 @@ class Clients(Real):
             self.assert_answer(result, "Late.")
 
     def test_the_clis_give_the_names_that_we_know_them_by(self):
-        (self.home / "ai_cli.py").unlink()
         relay = f'tee -a "{self.home}/heard-$$" | {shlex.join(self.argv("mcp"))}'
-        self.put(self.home, {"ai_cli.py": f"import os\nos.execlp('sh', 'sh', '-c', {relay!r})"})
-        self.register()
+        self.register(relay=f"import os\nos.execlp('sh', 'sh', '-c', {relay!r})")
         self.json("wait", "--check", *self.on_all(mcp("list_processes")))
         heard = "".join(path.read_text() for path in self.home.glob("heard-*"))
         names = re.findall(r'clientInfo": ?\{[^}]*?"name": ?"(.*?)"', heard)

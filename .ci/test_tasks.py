@@ -5,7 +5,6 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 import threading
 import time
 
@@ -14,7 +13,7 @@ from real_case import Real, mcp
 from test_ai_cli import UUID, eventually
 
 GATED = "[[shell until [ -e ~/go ]; do sleep 0.1; done; echo $((6*7))-inner]]"
-# Stands where the README's lines expect the script, and keeps what the server says.
+# Stands in for the installed program, and keeps what the server says.
 RELAY = """
 import os, subprocess
 said = os.path.join({home!r}, f"said-{{os.getpid()}}")
@@ -25,10 +24,8 @@ os.execv({argv[0]!r}, {argv!r})
 
 
 class Tasks(Real):
-    def setUp(self):
-        super().setUp()
-        (self.home / "ai_cli.py").unlink()
-        self.put(self.home, {"ai_cli.py": RELAY.format(home=str(self.home), argv=self.argv("mcp"))})
+    def register(self, agents):
+        super().register(agents, RELAY.format(home=str(self.home), argv=self.argv("mcp")))
 
     def said(self):
         return "".join(path.read_text() for path in self.home.glob("said-*"))
@@ -63,8 +60,7 @@ class Tasks(Real):
         self.addCleanup(lambda: (claude.kill(), claude.wait()))
 
     def start_and_end_the_turn(self, prompt):
-        command = [sys.executable, self.home / "ai_cli.py", "mcp"]
-        self.call("claude", "mcp", "add", "-s", "user", "ai-cli", "--", *command)
+        self.register(["claude"])
         self.open_claude("--session-id", UUID, f"{prompt} [[say Asleep.]]")
         eventually(lambda: '"resultType":"task"' in self.said())
         logs = self.home / ".claude/projects"
@@ -116,7 +112,7 @@ class Tasks(Real):
         self.assert_woken("42-inner")
 
     def test_the_other_clients_get_the_answer_and_no_task(self):
-        self.register()
+        self.register(MODELS)
         prompt = self.slow_run("[[sleep 7]] [[shell echo $((6*7))-inner]]")
         for result in self.json("wait", *self.on_all(prompt)):  # nor does `claude -p`
             self.assertIn("42-inner", result["agentOutput"]["message"], result["agent"])
