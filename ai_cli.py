@@ -98,7 +98,7 @@ import select
 import signal
 import time
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 TYPE_CHECKING = False  # typing.TYPE_CHECKING, without the cost of importing typing
 if TYPE_CHECKING:
@@ -393,6 +393,38 @@ def is_id(value: Any) -> bool:
 def is_answer(message: Any) -> bool:
     keys = pick(message, dict).keys()
     return "method" not in keys and bool(keys & {"result", "error"})
+
+
+class Verbatim(dict):  # type: ignore[type-arg]
+    """An object with its own JSON text. Encoding a large one again is half of a proxy's work."""
+
+    text = ""
+
+
+def parse_message(text: str, *path: str) -> Any:
+    """Parse JSON. In a large text, the object at `path` becomes a Verbatim."""
+    if len(text) > 65536 and (key := re.search(rf'"{path[-1]}" *: *(?={{)', text)):
+        with suppress(ValueError, RecursionError):
+            value, end = DECODER.raw_decode(text, key.end())
+            # The first key of that name may be another's, so see where a stand-in comes out.
+            mark, kept = os.urandom(8).hex(), Verbatim(value)
+            message = parse_json(f'{text[: key.end()]}"{mark}"{text[end:]}')
+            kept.text = text[key.end() : end]
+            if dig(message, *path) == mark and "\n" not in kept.text and "\r" not in kept.text:
+                dig(message, *path[:-1])[path[-1]] = kept
+                return message
+    return parse_json(text)
+
+
+def encode_message(value: Any, *path: str) -> bytes:
+    """Encode JSON as one line, using the text of a Verbatim at `path`."""
+    if not isinstance(dig(value, *path), Verbatim):
+        return json.dumps(value, separators=(",", ":")).encode()
+    if not path:
+        return str(value.text).encode()
+    rest = encode_message({key: item for key, item in value.items() if key != path[0]}, *path)
+    inner = encode_message(value[path[0]], *path[1:])
+    return b'{"%b":%b%b%b' % (path[0].encode(), inner, b"," * (len(value) > 1), rest[1:])
 
 
 def rpc_line(**message: Any) -> bytes:
@@ -1205,6 +1237,12 @@ def release_compiler_memory() -> None:
     """Half of a server's memory is what compiling this file left free, and glibc holds on to."""
     if __name__ == "__main__" and hasattr(libc := c_library(), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def reuse_large_blocks() -> None:
+    """glibc hands each large block back to the kernel, and pays for its pages again next time,
+    unless it has once freed a larger one. This one is never touched, so it costs nothing."""
+    bytes(16 * MB)
 
 
 def open_private(path: str, flags: int) -> int:
@@ -3520,15 +3558,19 @@ class Config:
                 return agent.name
         return name
 
+    @cached_property
+    def folders(self) -> list[str]:
+        return list(filter(os.path.isdir, program_folders()))
+
     def installed(self) -> list[str]:
-        folders, found = list(filter(os.path.isdir, program_folders())), []
+        found = []
         for name in dict.fromkeys([*AGENTS, *self.agents]):
             with suppress(Error):  # `doctor` reports a bad entry
-                found += [name] if self.backend(name).locate(folders)["available"] else []
+                found += [name] if self.has(name) else []
         return found
 
     def has(self, name: str) -> bool:
-        return bool(self.backend(name).locate()["available"])
+        return bool(self.backend(name).locate(self.folders)["available"])
 
     def spelling(self, model: str) -> str:
         """A name in the letter case that its owner knows. One that no one claims stays as it is."""
@@ -6751,12 +6793,19 @@ RETRY_SECONDS = 60  # how long it may go on retrying, if there is a fallback
 SCHEMA_SECONDS = 10  # to check an answer, which is less than `kill` waits
 FALLBACK_KINDS = ("quota", "auth", "network", "overloaded")
 STOP_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 15: "SIGTERM"}
-BOOTSTRAP = (
-    "import marshal, os, sys; tag, entry, *rest = sys.argv[1:]; "
+BOOTSTRAP = (  # loading the module makes no garbage, so the collector is kept out of it
+    "import gc, marshal, os, sys; tag, entry, *rest = sys.argv[1:]; "
     "tag == sys.implementation.cache_tag or sys.exit('Python was upgraded; restart the server.'); "
-    "sys.stdin.buffer.seek(0); code, job = marshal.loads(sys.stdin.buffer.read()); "
-    "names = {'__name__': 'ai_cli'}; exec(code, names); names[entry](job, *rest); os._exit(0)"
+    "gc.disable(); parcel = sys.stdin.buffer; parcel.seek(0); names = {'__name__': 'ai_cli'}; "
+    "exec(marshal.loads(marshal.load(parcel)), names); gc.freeze(); gc.enable(); "
+    "names[entry](marshal.load(parcel), *rest); os._exit(0)"
 )
+
+
+@cache
+def marshalled_module() -> bytes:
+    """Wrapped as one bytes object, since `marshal.load` would read it in many small pieces."""
+    return marshal.dumps(marshal.dumps(MODULE_CODE))
 
 
 def interpreter(entry: Callable[..., None], *arguments: str) -> list[str]:
@@ -6780,7 +6829,7 @@ def start_supervisor(job: Job) -> Run:
     env = {**os.environ, "AI_CLI_STATE_DIR": root, MARKER_VARIABLE: RunRecord(job.record).marker}
     # A file with no name, rather than a pipe, so that the guard can read the code again.
     with tempfile.TemporaryFile(dir=root) as parcel:
-        parcel.write(marshal.dumps((MODULE_CODE, job.dump())))
+        parcel.writelines([marshalled_module(), marshal.dumps(job.dump())])
         parcel.flush()
         streams = {"stdin": parcel, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         process = start_detached(interpreter(supervise), cwd=root, env=env, **streams)
@@ -8917,7 +8966,7 @@ class Server:
             self.output = None
 
     def send(self, message: Any) -> None:
-        line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        line = encode_message(message, "result") + b"\n"
         with self.lock:
             try:
                 if message and self.output:
@@ -8936,7 +8985,7 @@ class Server:
 
     def receive(self, line: bytes) -> None:
         try:
-            message = parse_json(line.decode("utf-8-sig"))
+            message = parse_message(line.decode("utf-8-sig"), "params", "arguments")
         except ValueError as error:
             return self.refuse(
                 PARSE_ERROR, f"A line is not JSON in UTF-8: {shorten(str(error), 200)}."
@@ -9266,8 +9315,12 @@ def describe_models() -> str:
     for name in installed:
         agent = config.backend(name).agent
         names += filter(None, [*(agent.models or [name]), agent.pattern])
-    listed = config.list_aliases()["aliases"]
-    aliases = [alias["name"] for alias in listed if alias["agent"] in installed]
+    aliases = []
+    for name, entry in config.aliases.items():
+        with suppress(Error):  # checking the built-in ones too would slow every start
+            alias = config.alias(name) if name in config.user_aliases else {}
+            if (alias.get("agent") or config.route(entry["model"])) in installed:
+                aliases.append(name)
     text = f" Default: {config.default_model or Claude.name}. Such as: {' '.join(names)}."
     return text + (f" Aliases: {' '.join(aliases)}" if aliases else "")
 
@@ -10090,7 +10143,9 @@ class Channel:
         deadline: float = 0,
     ) -> Json:
         number = next(self.ids)
-        body = compact({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+        message = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
+        is_verbatim = isinstance(params.get("arguments"), Verbatim)
+        body = encode_message(message, "params", "arguments") if is_verbatim else compact(message)
         if len(body) > 65536:  # a 401 for a large body arrives as a reset, which tells nothing
             with suppress(RpcError):
                 self.rpc(session, "ping", {})
@@ -10133,8 +10188,8 @@ class Channel:
         start_thread(tell)
 
     def unwrap(self, reply: Json) -> Json:
-        if isinstance(reply.get("result"), dict):
-            return pick(reply, dict, "result")
+        if isinstance(answer := reply.get("result"), dict):
+            return answer
         if error := self.account.redact(clip(pick(reply, dict, "error"))):
             code = pick(error, int, "code") or INTERNAL
             raise RpcError(code, pick(error, str, "message"), error.get("data"))
@@ -10145,7 +10200,7 @@ class Channel:
     ) -> Json:
         for data in self.payloads(exchange, session):
             try:
-                parsed = parse_json(data.decode("utf-8-sig", "replace"))
+                parsed = parse_message(data.decode("utf-8-sig", "replace"), "result")
             except ValueError:
                 continue
             for message in parsed if isinstance(parsed, list) else [parsed]:
@@ -10326,7 +10381,9 @@ class ProxyServer(Server):
         if setting := self.config.hidden_by(tool):
             raise RpcError(BAD_PARAMS, f"The tool {quote(name)} is turned off; see {setting}.")
         result = self.remote.call_tool(name, arguments, request)
-        return {key: value for key, value in result.items() if key != "resultType"}
+        if "resultType" in result:
+            return {key: value for key, value in result.items() if key != "resultType"}
+        return result
 
     def serve(self, source: IO[bytes], output: IO[bytes]) -> None:
         super().serve(source, output)
@@ -10912,6 +10969,7 @@ import gc, sys
 sys.path.append({library!a})
 gc.disable()  # importing makes no garbage
 import ai_cli
+gc.freeze()
 gc.enable()
 sys.exit(ai_cli.main())
 """
@@ -10945,16 +11003,14 @@ class Installation:
             yield os.path.join(self.bin, name), text
 
     def copy_module(self) -> None:
-        import py_compile
-
         if not os.path.isfile(self.source) or not (text := read_bytes(self.source)):
             raise Error("A piped script cannot copy itself; save ai_cli.py, and install from that.")
         os.makedirs(self.library, exist_ok=True)
         replace_file(self.module, text, 0o644)
-        # Named in full, so that no variable of the user's sends it where -I would not look.
-        compiled = os.path.join(self.cache, f"ai_cli.{sys.implementation.cache_tag}.pyc")
-        by_time = py_compile.PycInvalidationMode.TIMESTAMP
-        py_compile.compile(self.module, compiled, optimize=0, invalidation_mode=by_time)
+        # With the flags that will load it. A traceback's column numbers are a tenth of its size.
+        argv = [self.python, "-IS", "-Xno_debug_ranges", "-m", "py_compile", self.module]
+        if complaint := capture(argv)[2].strip():
+            raise Error(f"{self.module} could not be compiled: {one_line(complaint, 300)}")
         replace_file(self.starter, self.launcher(), 0o644)
 
 
@@ -11348,6 +11404,7 @@ def run_proxy(given: Json, out: Screen, err: Screen) -> int:
         log(f"warning: {warning}")
     proxy = ProxyServer(RemoteServer(config))
     if not given.get("check"):
+        reuse_large_blocks()
         serve_stdio(proxy)
     check_proxy(proxy, out, wants_json(given, out.is_terminal))
     return 0

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 
-from real_case import Real, mcp
+from real_case import MODELS, Real, mcp
 
 from test_ai_cli import UUID, eventually
 
