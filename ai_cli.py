@@ -25,25 +25,30 @@ search for "PART 3"; to list all the sections, search for "# ===".
     5. Qodalis      a separate proxy. Skip it unless that is what you came for.
     6. Shell        screens, installing, the command line and the library
 
-These words always mean the same:
+Our terms:
 
     agent       a coding CLI, such as Claude Code. A `Backend` is one as this user has set it up.
     run         one task, with one pid and one outcome. The pid is its supervisor's.
     step        one process of a run: a turn of an agent, or the user's setup or verify command
     session     the agent's own record of a conversation, which a later turn can continue
     follow-up   a run that continues another. A run and its follow-ups are a chain.
-    handoff     a follow-up that cannot have the session, and gets a digest of the chain instead
+    handoff     a follow-up that cannot have the session, and gets a digest instead
+    digest      a short retelling of a chain
     nested run  one that an agent starts from inside its own run
     launcher    whoever asks for a run: the command line, the MCP server or a Python program
     supervisor  the detached process that takes a run's steps and records its outcome
     guard       a sleeping `sh` beside the supervisor, which clears up if that is killed
-    marker      a random id in the environment of all of a run's processes. We signal a process
-                on the strength of that, and never because of a stored pid.
+    marker      a random id in the environment of a run's processes. We find them by that, by
+                descent and by Unix session, and never by a stored pid. (An end marker is the
+                line with which an agent says that it has finished.)
+    slot        one of the places for runs that work at once
     address     "KEY/PID/ID", by which one stored thing names a run, since pids are used again
     to settle   to learn whether a run has ended, and record it as lost if its supervisor died
     to fold     to turn a run's logs into its facts, answer and events
+    seal        a size and a checksum, which show whether something has changed
     access      what the agent may do: read-only, edit or full
     worktree    a private checkout for a chain. Its work is what the agents changed there.
+    by-product  what setup or verify wrote in a worktree, which is not work
     vault       a worktree's own git repository, in the store, with the bytes of each version
     operation   something that a caller can ask for, declared once for MCP, shell and library
     npm tool    `ai-cli-mcp`, whose flags and stored runs we also understand
@@ -144,7 +149,7 @@ FOREVER = float("inf")
 # #################################################################################################
 # PART 1. BASICS
 #
-# Nothing here knows about agents or runs. Three habits start here and hold all through the file.
+# Nothing here knows the store or any agent. Three habits start here and hold all through the file.
 #
 # An expected failure is an `Error`, whose text is one sentence for the user. It is caught at the
 # edges, by the command line and by the MCP server. Any other exception is a bug.
@@ -396,7 +401,10 @@ def is_answer(message: Any) -> bool:
 
 
 class Verbatim(dict):  # type: ignore[type-arg]
-    """An object with its own JSON text. Encoding a large one again is half of a proxy's work."""
+    """An object with its own JSON text. Encoding a large one again is half of a proxy's work.
+
+    It must not be changed, and `pick` does not take it for a dict.
+    """
 
     text = ""
 
@@ -1453,7 +1461,7 @@ def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, by
 # PART 2. AGENTS
 #
 # Every agent is a program that takes a prompt and prints what it does. They differ in their flags
-# and in what they print, so each has two classes, and nothing else in the file knows it by name.
+# and in what they print, so each has two classes, and little else knows it by name.
 #
 # Its `Agent` describes the CLI: which model names are its own, which access levels it can be held
 # to, whether it has sessions, and `arguments`, which turns a `Launch` into its argv. Its `Reader`
@@ -1462,10 +1470,12 @@ def capture(argv: list[str], data: bytes = b"", **options: Any) -> tuple[int, by
 #
 # To add an agent:
 #
-#   1. Write a `Reader`. Pi's is a short one to copy. It must call `finish` at the CLI's own end
-#      marker, since many CLIs exit with 0 after a failure.
-#   2. Write an `Agent` with a `name`, a `prefix` for its models, its `reader` and its `arguments`.
-#      List a level in `levels` only if its flags hold whatever the user's or project's settings.
+#   1. Write a `Reader`; Pi's is a short one to copy. It calls `set_answer`, and it must call
+#      `finish` at the CLI's end marker, since many CLIs exit with 0 after a failure.
+#   2. Write an `Agent` with a `name`, a `title`, a `prefix` for its models, its `reader` and its
+#      `arguments`. The prompt comes on stdin. `package` and `login` are for `doctor`. List a level
+#      in `levels` only if its flags hold whatever the user's or the project's settings. To have
+#      sessions, set `has_sessions`, call `set_session` and pass `launch.session` on.
 #   3. Add it to BUILT_IN. Routing, `doctor`, `models`, follow-ups and completion come from that.
 #
 # A CLI that speaks ACP, or that prints only its answer, needs no code: an entry in the config will
@@ -3693,9 +3703,10 @@ class Config:
 # with an outcome is an ended run. A free lock with none means that the supervisor died.
 #
 # If the supervisor is killed, a pipe to its guard closes. The guard shares the lock, so the run
-# still shows as going while the guard calls `rescue`, which stops the run's processes and records
-# it as lost. If the guard is dead too, as after a reboot, the next reader does the same: `settle`
-# finds the lock free and no outcome, and calls `bury`.
+# still shows as going while the guard calls `rescue`. That calls `bury`, which stops the run's
+# processes and records it as lost, and then measures its worktree. If the guard is dead too, as
+# after a reboot, the next reader's `settle` finds the lock free and no outcome, and gets to `bury`
+# through `declare_lost`. Windows has no guard, and always goes that second way.
 #
 # The four sections from "Git" to "Worktrees" are a story of their own, which the last of them
 # tells. Skip them if you are following a plain run.
@@ -4018,7 +4029,8 @@ def find_run(pid: int) -> Run:
         return known
     folders = list(pid_folders(pid))
     if runs := [run for run in map(Run.load, folders) if run]:
-        newest = max(runs, key=lambda run: run.record.start_time)  # the npm tool reuses pids
+        # The npm tool uses a pid again, so that may mean its newest run. Ours come first.
+        newest = max(runs, key=lambda run: (bool(run.id), run.record.start_time))
         if newest.id and not is_foreign(os.path.realpath(state_path())):
             index_run(newest)
         return newest
@@ -4444,8 +4456,8 @@ def remove_debris() -> None:
 
 # === 10. Git =====================================================================================
 # Git tells us which files differ, and compares and merges them. What we keep of a file is its very
-# bytes, in a repository of our own, the vault. So nothing is added to the user's repository, no
-# `git gc` there can take our copy away, and no filter or line-ending setting can alter it.
+# bytes, in a repository of our own, the vault. So our copy adds nothing to the user's repository,
+# no `git gc` there can take it away, and no filter or line-ending setting can alter it.
 #
 # A version of a file is its mode and the id of its bytes, such as "100644 e69de29...". The empty
 # text stands for no file. `Files` maps paths from the repository's root to versions.
@@ -5045,7 +5057,7 @@ class Merge:
 
 
 # === 12. Writing the user's files ================================================================
-# The only code that changes a file of the user's. Git would stop half-way, and flushes nothing.
+# How apply and undo change the user's checkout. Git would stop half-way, and flushes nothing.
 
 
 class Swap:
@@ -5151,16 +5163,16 @@ def move_file(source: str, target: str) -> None:
 #
 # Measuring (`measure`) finds the run's work. It compares three versions of each file that may have
 # changed: as committed, as the user had it, and as the agent has it. All else is worked out from
-# that. A measurement needs nothing but the vault, so `discard` need only keep the last one.
+# that. Once taken, a measurement refers only to the vault, so `discard` just keeps the last one.
 #
 # Applying (`apply_work`) merges what is pending, which is the work less the earlier applies that
 # still stand. It is safe for these reasons, in the order in which they act:
 #
 #   1. `find_pending` does not count it as work when the agent threw away edits that the user had
 #      not committed. Only `force` removes those.
-#   2. The whole merge is worked out in the vault first. A conflict changes no file.
-#   3. `commit_swap` flushes the user's old versions, and a journal that names them, and then puts
-#      off fatal signals.
+#   2. The whole merge is worked out in the vault first. A conflict stops it, but for `markers`.
+#   3. `commit_swap` flushes the user's old versions, puts off fatal signals, and then flushes a
+#      journal that names those versions.
 #   4. `Swap` renames finished files into place, and stops at one that the user has just saved.
 #   5. The state is saved with the journal's id in it. That one write decides: whoever next takes
 #      the lock (`holding`) and finds a journal that the state does not name puts the files back.
@@ -5214,6 +5226,7 @@ class WorktreeState(Record):
     before_command: Json = {}  # a Work
     by_products: list[dict[str, list[str]]] = []  # for each command; see `close_command`
     written_at: dict[str, int] = {}  # the times of those files, as the last command left them
+    written_since = 0  # and the work's `reset_at` then
     own_commits: list[str] = []  # the agent's, in earlier checkouts
     applies: list[Json] = []  # each is an Applied; oldest first
     swap = ""  # the id of the last journal that was carried through
@@ -5317,7 +5330,7 @@ class Worktree:
         """Whether a run that is going or waiting has it, or is going to make it."""
         return any(run.record.worktree.get("id") == self.id for run in ticket_holders())
 
-    def user_run(self) -> Run | None:
+    def occupant(self) -> Run | None:
         """A run that is going or waiting here: one of the chain, or one nested in those."""
         here = os.path.realpath(self.path)
         inside = (run for run in ticket_holders() if is_within(os.path.realpath(run.cwd), here))
@@ -5346,23 +5359,32 @@ def measure(worktree: Worktree) -> Work:
     if not worktree.exists:
         return Work(worktree.stored("work.json"))
     work, state = measure_checkout(worktree), worktree.state
-    found = dict(work.files)
-    if state.in_command and worktree.user_run():  # if its run was lost, we cannot tell: all is work
-        work.files = work.start | Work(state.before_command).files
-    vault = worktree.vault
-    for written in reversed(state.by_products if state.in_command else by_products(worktree, work)):
+    if state.in_command and worktree.occupant():  # if its run was lost, we cannot tell: all is work
+        return without_by_products(worktree, work, work.start | Work(state.before_command).files)
+    if not state.in_command:
+        state.by_products = by_products(worktree, work)
+    return without_by_products(worktree, work, work.files)
+
+
+def without_by_products(worktree: Worktree, work: Work, files: Files) -> Work:
+    """Take each command's change back out of `files`, newest first, where that merges cleanly."""
+    vault, files, rest = worktree.vault, dict(files), Work(work.dump())
+    for written in reversed(worktree.state.by_products):
         for path, (start, *versions) in written.items():
             # The agent may since have merged in commits of the user's that make the same change.
             before, after = (carried_over(vault, start, v, work.start[path]) for v in versions)
-            merged, clean = merge_file(vault, after, work.files[path], before)
-            work.files[path] = merged if clean else work.files[path]
-    work.excluded += [p for p in differing(found, work.files) if work.files[p] == work.start[p]]
-    return work
+            merged, clean = merge_file(vault, after, files[path], before)
+            files[path] = merged if clean else files[path]
+    undone = [path for path in differing(work.files, files) if files[path] == work.start[path]]
+    rest.files, rest.excluded = files, [*work.excluded, *undone]
+    return rest
 
 
 def by_products(worktree: Worktree, work: Work) -> list[dict[str, list[str]]]:
     """What commands wrote, less the files that an agent has since written with the same bytes."""
     state = worktree.state
+    if work.reset_at != state.written_since:  # a stash or a rebase writes every file again
+        return state.by_products
     left = {path: after for written in state.by_products for path, (*_, after) in written.items()}
     times = written_times(worktree, left)
     own = {p for p in left if work.files[p] == left[p] and times[p] != state.written_at.get(p)}
@@ -5377,7 +5399,8 @@ def open_command(worktree: Worktree) -> None:
     """What setup and verify write is not the run's work, so we look before and after each."""
     state, work = worktree.state, measure_checkout(worktree)
     state.by_products = by_products(worktree, work)
-    state.in_command, state.before_command = True, {"start": work.start, "files": work.files}
+    work.excluded = without_by_products(worktree, work, work.files).excluded
+    state.in_command, state.before_command = True, work.dump()
     worktree.vault.flush()
     worktree.save()
 
@@ -5385,7 +5408,7 @@ def open_command(worktree: Worktree) -> None:
 def close_command(worktree: Worktree, alone: bool) -> None:
     """Note three versions of each file that it wrote: the work's start, before it, and after it.
 
-    Unless the command was `alone`, some of what has changed may be an agent's, so all is.
+    Unless it was `alone`, with no nested run going, we cannot tell who wrote what, and all is work.
     """
     if (state := worktree.state).in_command:
         work, earlier = measure_checkout(worktree), Work(state.before_command)
@@ -5393,6 +5416,7 @@ def close_command(worktree: Worktree, alone: bool) -> None:
         written = {p: [start[p], before[p], work.files[p]] for p in differing(before, work.files)}
         state.by_products += [written] if written and alone else []
         state.written_at = written_times(worktree, itertools.chain(*state.by_products))
+        state.written_since = work.reset_at
         state.in_command, state.before_command = False, {}
         worktree.vault.flush()
         worktree.save()
@@ -5401,14 +5425,21 @@ def close_command(worktree: Worktree, alone: bool) -> None:
 def put_back_work(worktree: Worktree) -> None:
     """A setup that runs again, as after a discard, must not write over what an agent has done."""
     earlier, checkout, wanted = Work(worktree.state.before_command), worktree.agents_files(), {}
-    worked_on = differing(earlier.start, earlier.files)
+    worked_on = set(differing(earlier.start, earlier.files)).difference(earlier.excluded)
     for path, now in checkout.on_disk(worked_on).items():
         both, clean = merge_file(worktree.vault, earlier.start[path], now, earlier.files[path])
         if (version := both if clean else earlier.files[path]) != now:
             wanted[path] = version
     if wanted:
-        checkout.clear(wanted)
-        worktree.vault.export(wanted, worktree.path)
+        write_work(worktree, wanted, earlier.permissions)
+
+
+def write_work(worktree: Worktree, files: Files, permissions: dict[str, int]) -> None:
+    checkout = worktree.agents_files()
+    checkout.clear(files)
+    worktree.vault.export(files, worktree.path)
+    for path in filter(files.get, permissions):
+        os.chmod(checkout.full(path), permissions[path])
 
 
 def measure_checkout(worktree: Worktree) -> Work:
@@ -5546,12 +5577,15 @@ def seal_of(files: Files) -> Json:
 
 
 def tally_seal(worktree: Worktree, places: list[str]) -> Json:
-    paths = [worktree.vault.path("state.json"), worktree.vault.path("work.json")]
+    paths = [worktree.vault.path(name) for name in ("state.json", "work.json", "runs")]
     paths += [os.path.join(worktree.root, place) for place in places]
     return sealed({}, compact(list(map(file_stamp, paths))))
 
 
-def note_tally(worktree: Worktree, pending: Pending, changes: list[Json]) -> Tally:
+def note_tally(
+    worktree: Worktree, pending: Pending, changes: list[Json], busy: bool = False
+) -> Tally:
+    """While the worktree is `busy`, a tally would soon be wrong, and is not kept."""
     tally, applies = Tally(), worktree.applies
     if worktree.state.branched == seal_of(pending.after):
         tally.state = "branched"
@@ -5562,7 +5596,7 @@ def note_tally(worktree: Worktree, pending: Pending, changes: list[Json]) -> Tal
     tally.places = sorted({place for applied in applies for place in applied.wrote})
     tally.seal = tally_seal(worktree, tally.places)
     with suppress(OSError):
-        replace_file(worktree.vault.path("tally.json"), tally.encode())
+        replace_file(worktree.vault.path("tally.json"), b"" if busy else tally.encode())
     return tally
 
 
@@ -5719,11 +5753,13 @@ def holding(worktree: Worktree) -> Iterator[Worktree]:
 def find_tally(worktree: Worktree) -> Tally:
     """It is worked out again after an apply or an undo, or if the user changed what was applied."""
     tally = Tally(parse_object(read_bytes(worktree.vault.path("tally.json"))))
-    if tally.seal == tally_seal(worktree, tally.places) or not worktree.has_work:
+    is_open = worktree.exists and os.path.exists(worktree.vault.path("opened"))  # to hand edits
+    if (tally.seal == tally_seal(worktree, tally.places) and not is_open) or not worktree.has_work:
         return tally
     with holding(worktree):
-        pending = find_pending(worktree, measure(worktree))
-        return note_tally(worktree, pending, worktree.vault.changes(pending.before, pending.after))
+        busy, pending = bool(worktree.occupant()), find_pending(worktree, measure(worktree))
+        changes = worktree.vault.changes(pending.before, pending.after)
+        return note_tally(worktree, pending, changes, busy)
 
 
 # --- Landing on a branch ---
@@ -6003,11 +6039,7 @@ def restore_checkout(worktree: Worktree) -> None:
     agents = worktree.agents_files()
     if work.branch and git.commit(f"refs/heads/{work.branch}") == work.tip:
         agents.attempt("switch", "-q", "--", work.branch)  # unless it is checked out elsewhere
-    agents.clear(work.files)
-    worktree.vault.export(work.files, worktree.path)
-    for path, mode in work.permissions.items():
-        if work.files[path]:
-            os.chmod(agents.full(path), mode)
+    write_work(worktree, work.files, work.permissions)
     state.watched, state.reset_at = sorted(work.files), work.reset_at
     state.prepared, state.in_command, state.before_command, state.by_products = False, False, {}, []
     finish_checkout(worktree)
@@ -6045,7 +6077,7 @@ def migrate_worktree(worktree: Worktree) -> None:
         recover_format_1_apply(worktree)
         worktree.vault.flush()
         worktree.save()
-    if not worktree.user_run():  # its supervisor would need the ref
+    if not worktree.occupant():  # its supervisor would need the ref
         worktree.git("update-ref", "-d", ref)
 
 
@@ -6266,7 +6298,7 @@ def check_access(backend: Backend, access: str) -> None:
 
 
 class Plan:
-    """Checks a caller's arguments, and settles one thing after another. It changes nothing."""
+    """Checks a caller's arguments, and decides one thing after another. It changes nothing."""
 
     def __init__(self, arguments: Json, remote: bool) -> None:
         self.given = arguments
@@ -6527,7 +6559,7 @@ class Planner:
         self.request, self.composed = job.prompt, False  # the run's whole input
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def holding_worktree(self) -> Iterator[None]:
         """Have the worktree checked out, and not applied or discarded, until the run holds it."""
         if not self.worktree:
             yield
@@ -6695,13 +6727,13 @@ def refuse_clash(job: Job, record: RunRecord, active: list[Run]) -> None:
     """With the store locked: turn away a run that cannot go beside those that are going."""
     if sum(run.has("queued") for run in active) >= LONGEST_QUEUE:
         raise Error(f"The queue is full, at {LONGEST_QUEUE} runs; wait for some, or kill some.")
-    if job.session_id and record.in_place and (other := session_user(job.session_id)):
+    if job.session_id and record.in_place and (other := session_occupant(job.session_id)):
         raise Error(
             f"The session {job.session_id} is busy in run {other.pid}; follow_up can wait for it."
         )
 
 
-def session_user(session_id: str) -> Run | None:
+def session_occupant(session_id: str) -> Run | None:
     return next(filter(Run.alive, session_runs(session_id)), None)
 
 
@@ -7173,7 +7205,7 @@ class Supervisor:
         with ExitStack() as stack:
             is_linked = bool(sources_of(self.record))
             if not (is_linked and self.must_wait(ticket_holders())):
-                stack.enter_context(self.planner.in_place())
+                stack.enter_context(self.planner.holding_worktree())
                 self.prepare()
             self.join_queue()
         if job.interrupt and job.source_was_going and (source := Run.at(self.record.follows)):
@@ -7203,7 +7235,7 @@ class Supervisor:
             try:
                 self.publish()
                 if self.first:
-                    self.take_turn([*active, self.run])
+                    self.take_slot([*active, self.run])
             except (Error, OSError):
                 remove_folder(self.run.folder)
                 raise
@@ -7239,7 +7271,7 @@ class Supervisor:
         meta = {**run.record.dump(), **logs, "prompt": prompt, "status": "running"}
         replace_file(run.path("meta.json"), compact(meta))
 
-    def take_turn(self, active: list[Run]) -> None:
+    def take_slot(self, active: list[Run]) -> None:
         """With the store locked: take a slot, unless another run is in the way.
 
         An agent that is ready starts here and now, so that runs start in order.
@@ -7278,7 +7310,7 @@ class Supervisor:
                 return stopped
             if rung or not any(run.has("queued") and run.alive() for run in self.ahead):
                 with store_lock():
-                    self.take_turn(active_runs())
+                    self.take_slot(active_runs())
                 if self.admitted:
                     wake_queue()
         return None
@@ -7287,7 +7319,7 @@ class Supervisor:
         """Setup; then the agent, its fallbacks and its checks, until one ends the run."""
         planner, attempt = self.planner, 1
         if not self.first:  # it has waited, and takes its session, diff and worktree now
-            with planner.in_place():
+            with planner.holding_worktree():
                 self.prepare()
             self.write_meta()
         assert self.first
@@ -7403,8 +7435,8 @@ class Supervisor:
 # PART 4. INTERFACES
 #
 # An `Operation` is a function with a declaration of its arguments. The MCP tool, the command, its
-# help and its completion are all made from that declaration, and `Param.check` is the one place
-# where a value is converted or refused. So the three ways in cannot drift apart.
+# help and its completion are all made from that declaration, and `Param.check` converts every
+# value, and checks its type and range. So the three ways in cannot drift apart.
 #
 # A handler gets the checked arguments and a `Call`, which stands for whoever is asking: how long
 # they will wait, how to show them progress, and how many bytes they can take. It returns plain
@@ -7640,7 +7672,7 @@ def checked(params: Iterable[Param], given: Json, side: str) -> Json:
 
 
 class Operation:
-    """Decorates a handler. An operation with no `tool` is for the shell alone, and vice versa."""
+    """Decorates a handler. It is an MCP tool if it names a `tool`, and a command likewise."""
 
     def __init__(
         self,
@@ -8330,15 +8362,14 @@ def describe_stop(run: Run, was_going: bool) -> Json:
     if not run.outcome:
         message = "The run has been told to stop but has not yet; its supervisor may be paused."
         return {"pid": run.pid, "status": "running", "message": message}
+    earlier = run.previous()  # a name stands for the follow-up, though its source may be at work
+    note = f"Run {earlier.pid}, which it follows, goes on. " if earlier and earlier.alive() else ""
     if was_going and (run.outcome.kind == "killed" or run.outcome.cancels):
-        message = f"The run was stopped. {KILL_LIMIT}"
+        message = f"The run was stopped. {note}{KILL_LIMIT}"
         return {"pid": run.pid, "status": "terminated", "message": message.strip()}
     more = ", and what it left running was stopped" if stop_leftovers_of([run]) else ""
-    return {
-        "pid": run.pid,
-        "status": run.status,
-        "message": f"The run had already ended{more}. {ENDED_KILL_LIMIT}".strip(),
-    }
+    message = f"The run had already ended{more}. {note}{ENDED_KILL_LIMIT}"
+    return {"pid": run.pid, "status": run.status, "message": message.strip()}
 
 
 @Operation(
@@ -8593,7 +8624,7 @@ def held_worktree(pid: int, idle: bool = True, with_work: bool = True) -> Iterat
         if with_work and not worktree.has_work:
             remedy = "wait until it has started" if worktree.is_awaited() else "start a new run"
             raise Error(f"Run {pid} has no checkout and no saved work; {remedy}.")
-        if idle and (other := worktree.user_run()):
+        if idle and (other := worktree.occupant()):
             raise Error(f"Run {other.pid} is using that worktree; wait for it, or kill it.")
         yield worktree
 
@@ -8634,11 +8665,11 @@ def pathspecs(worktree: Worktree, paths: list[str]) -> Iterator[str]:
 )
 def diff_worktree(call: Call, arguments: Json) -> Json:
     with held_worktree(arguments["pid"], idle=False) as worktree:
-        pending = find_pending(worktree, measure(worktree))
+        busy, pending = bool(worktree.occupant()), find_pending(worktree, measure(worktree))
         only = list(pathspecs(worktree, arguments.get("paths", [])))
         changes = worktree.vault.changes(pending.before, pending.after, only)
         if not only:
-            note_tally(worktree, pending, changes)
+            note_tally(worktree, pending, changes, busy)
         reply = {"pid": arguments["pid"]}
         reply |= present(kept=pending.kept[:20], left_out=pending.work.left_out[:20])
         if arguments.get("stat"):
@@ -8783,7 +8814,7 @@ def landed_runs() -> list[int]:
 
 def has_landed(worktree: Worktree) -> bool:
     with suppress(Error), holding(worktree):
-        if not worktree.user_run() and (work := work_to_save(worktree, force=False)):
+        if not worktree.occupant() and (work := work_to_save(worktree, force=False)):
             pending = find_pending(worktree, work)
             merge = plan_swap(worktree, pending.before, pending.after).merge
             return not merge.writes and not merge.conflicts
@@ -10328,7 +10359,7 @@ class RemoteServer:
 
 
 # === 25. Qodalis proxy ===========================================================================
-# The client's tools, served on stdio.
+# The Qodalis server's tools, served on stdio.
 
 
 class ProxyServer(Server):
@@ -10399,7 +10430,7 @@ class ProxyServer(Server):
 # printed as JSON for a program, or by the view for a person.
 #
 # Whatever an agent, a file name or a prompt contains goes through `harmless` on its way to a
-# terminal. Answers go to stdout and notes to stderr, so that an answer can be piped alone.
+# terminal. In a view, answers go to stdout and notes to stderr, so an answer can be piped alone.
 # #################################################################################################
 
 
@@ -10962,7 +10993,7 @@ class ShellCall(Call):
 # copy of this file, compiled, and tiny programs that import it.
 
 PROGRAM_MODES = {"ai-cli": "", "ai-cli-mcp": "mcp", "mcp-cli": "proxy"}  # the npm tools' names
-LAUNCHER = """\
+START_SCRIPT = """\
 #!{python} -IS
 # {mark}
 import gc, sys
@@ -10980,7 +11011,7 @@ class Installation:
     """Where the parts go. An installed copy's default is the place that it is in."""
 
     def __init__(self, prefix: str) -> None:
-        self.source = os.path.realpath(MODULE_CODE.co_filename)
+        self.source = os.path.abspath(MODULE_CODE.co_filename)
         own = re.fullmatch(r"(?s)(.*)[/\\]lib[/\\]ai-cli", os.path.dirname(self.source))
         prefix = absolute(prefix or (own[1] if own else os.path.join(own_home(), ".local")))
         self.bin, self.library = os.path.join(prefix, "bin"), os.path.join(prefix, "lib", "ai-cli")
@@ -10991,15 +11022,15 @@ class Installation:
         # A first line cannot hold a space, and older kernels cut a long one.
         self.is_direct = HAS_SHEBANG and bool(re.fullmatch(r"[!-~]{1,120}", self.python))
 
-    def launcher(self) -> bytes:
+    def start_script(self) -> bytes:
         python = self.python if self.is_direct else "python3"
-        return LAUNCHER.format(python=python, mark=INSTALL_MARK, library=self.library).encode()
+        return START_SCRIPT.format(python=python, mark=INSTALL_MARK, library=self.library).encode()
 
     def programs(self) -> Iterator[tuple[str, bytes]]:
         """The path and text of each."""
         for name, mode in PROGRAM_MODES.items():
             argv = [self.python, "-IS", self.starter, *mode.split()]
-            name, text = (name, self.launcher()) if self.is_direct else command_file(name, argv)
+            name, text = (name, self.start_script()) if self.is_direct else command_file(name, argv)
             yield os.path.join(self.bin, name), text
 
     def copy_module(self) -> None:
@@ -11011,7 +11042,7 @@ class Installation:
         argv = [self.python, "-IS", "-Xno_debug_ranges", "-m", "py_compile", self.module]
         if complaint := capture(argv)[2].strip():
             raise Error(f"{self.module} could not be compiled: {one_line(complaint, 300)}")
-        replace_file(self.starter, self.launcher(), 0o644)
+        replace_file(self.starter, self.start_script(), 0o644)
 
 
 def is_another_tools(path: str) -> bool:
@@ -11195,7 +11226,7 @@ def not_around_us(runs: Iterable[Run]) -> list[Run]:
 
 
 def pid_named(word: str) -> str:
-    """The pid of the newest run under this folder that has this name, or of the last of all."""
+    """The pid of the newest run under this folder that has this name or, for `last`, any."""
     if is_number(word):
         return word
     name, runs = word.strip(), not_around_us(runs_here())
@@ -11233,9 +11264,6 @@ class Command:
         self.name, self.about, self.params = name, about, [*params, HELP]
         self.main, self.settings = main, settings
 
-    def perform(self, given: Json, out: Screen, err: Screen) -> int:
-        return self.main(checked(self.params, given, "shell"), out, err)
-
     def print_help(self, out: Screen) -> None:
         loose = [param for param in self.params if param.flags[0].isupper()]
         places = (p.flags[0] if p.required else f"[{p.flags[0]}]" for p in loose)
@@ -11271,12 +11299,12 @@ class OperationCommand(Command):
         is_stream: bool = False,
     ) -> None:
         params = [*operation.params_for("shell"), *OUTPUT_FLAGS]
-        super().__init__(operation.command, operation.shell_about, params, self.perform)
+        super().__init__(operation.command, operation.shell_about, params, self.run_operation)
         self.operation, self.view = operation, view
         self.prepare, self.exit_code = prepare, exit_code
         self.is_text, self.is_stream = is_text, is_stream
 
-    def perform(self, given: Json, out: Screen, err: Screen) -> int:
+    def run_operation(self, given: Json, out: Screen, err: Screen) -> int:
         as_json, call = wants_json(given, out.is_terminal or self.is_text), ShellCall(out, err)
         given = {name: value for name, value in given.items() if name not in ("json", "text")}
         call.is_quiet = given.get("quiet", False)
@@ -11312,6 +11340,8 @@ def prepare_run(call: ShellCall, given: Json) -> None:
 
     if not given.get("workFolder") and not given.keys() & {"follow_up", "review"}:
         given["workFolder"] = "."
+    if not given.get("workFolder") and given.get("prompt_file"):  # not the followed run's folder
+        given["prompt_file"] = absolute(given["prompt_file"])
     if not given.keys() & {"prompt", "prompt_file", "review"}:
         if not sys.stdin or sys.stdin.isatty():
             raise UsageError('The prompt is missing; write ai-cli run "the task", or pipe it in.')
@@ -11340,8 +11370,12 @@ def judge_results(given: Json, results: list[Json]) -> int:
     return EXIT_FAILED if failed and given.get("check") else 0
 
 
+def judge_kill(given: Json, reply: Json | list[Json]) -> int:
+    return EXIT_FAILED if any(one["status"] == "running" for one in as_list(reply)) else 0
+
+
 def open_run(given: Json, out: Screen, err: Screen) -> int:
-    run = find_run(given["pid"])
+    run = find_run(checked([PID], given, "shell")["pid"])
     run = [run, *lineage(run.address)][-1]
     reopening = None if given.get("path") else reopen_command(run)
     if (worktree := Worktree.of(run)) and not worktree.exists:
@@ -11351,20 +11385,20 @@ def open_run(given: Json, out: Screen, err: Screen) -> int:
             make_folder(run.cwd)
     if not os.path.isdir(run.cwd):
         raise Error(f"The folder of run {run.pid}, {run.cwd}, is gone; put it back.")
-    if not reopening:
-        (out.line if out.is_terminal else print)(run.cwd)
-        return 0
-    try:
+    if worktree:
+        append_file(worktree.vault.path("opened"))  # see `find_tally`
+    if reopening:
         return hand_over_terminal(*reopening, run.cwd)
-    finally:
-        if worktree:
-            remove_file(worktree.vault.path("tally.json"))  # the session may have changed the work
+    (out.line if out.is_terminal else print)(run.cwd)
+    return 0
 
 
 def reopen_command(run: Run) -> tuple[list[str], dict[str, str]]:
     """Its argv and environment. It has none of our flags, since a person gives the approvals."""
     backend, session = Config().backend(run.record.agent), usable_session(run)
-    if busy := session_user(session) if settle(run) else run:
+    worktree = Worktree.of(run)
+    other = session_occupant(session) or (worktree.occupant() if worktree else None)
+    if busy := other if settle(run) else run:
         raise Error(f"Run {busy.pid} is still going; wait for it, kill it, or see `open --path`.")
     if not backend.agent.reopen or not re.fullmatch(r"\w[\w.:-]*", session):
         raise Error(f"Run {run.pid} has no session that can be opened; use `run --follow-up`.")
@@ -11483,6 +11517,7 @@ complete -c ai-cli -f -k -a '(__ai_cli)'
 """,
     ),
 }
+SHELL = Param("shell", "text", flags="SHELL", required=True, choices=tuple(COMPLETERS))
 
 
 def values_for(param: Param) -> Sequence[str]:
@@ -11509,8 +11544,8 @@ def completion_rules(commands: Mapping[str, Command]) -> Iterator[tuple[str, Ite
             yield f"{name}:*", values_for(command.params[0])
 
 
-def print_completion(commands: Mapping[str, Command], shell: str, out: Screen) -> int:
-    form, script = COMPLETERS[shell]
+def print_completion(commands: Mapping[str, Command], given: Json, out: Screen) -> int:
+    form, script = COMPLETERS[checked([SHELL], given, "shell")["shell"]]
     rules = completion_rules(commands)
     lines = (form.format(pattern=pattern, words=" ".join(words)) for pattern, words in rules)
     out.write(script.replace("RULES", "\n".join(lines)))
@@ -11533,7 +11568,7 @@ COMMANDS: dict[str, Command] = {
         OperationCommand(wait_for_runs, view_results, prepare_wait, judge_results),
         OperationCommand(peek, view_peek),
         OperationCommand(read_logs, view_events, is_text=True, is_stream=True),
-        OperationCommand(kill_runs, view_kill),
+        OperationCommand(kill_runs, view_kill, exit_code=judge_kill),
         Command(
             "open",
             "Continue a run's session in the agent's own interface. "
@@ -11569,8 +11604,8 @@ COMMANDS: dict[str, Command] = {
         Command(
             "completion",
             "Print a script that completes words in bash, zsh or fish.",
-            [Param("shell", "text", flags="SHELL", required=True, choices=(*COMPLETERS,))],
-            lambda given, out, _: print_completion(COMMANDS, given["shell"], out),
+            [SHELL],
+            lambda given, out, _: print_completion(COMMANDS, given, out),
         ),
     )
 }
@@ -11585,8 +11620,8 @@ def print_overview(out: Screen, prefix: str) -> None:
         if name.startswith(prefix):
             out.wrapped(f"  {name:<12}", re.split(r"(?<=\.) ", command.about)[0])
     out.line('\nExample: ai-cli run --wait --model sonnet "Explain this repository"')
-    out.line("Each command takes --help. A RUN is a pid, a name, or `last`.")
-    out.line("Agents have approvals off, unless given --access.")
+    out.line("A RUN is a pid, or else a name or `last` among the runs under this folder.")
+    out.line("Each command takes --help. Agents have approvals off, unless given --access.")
 
 
 def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
@@ -11606,7 +11641,7 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
     elif (given := parse_words(name, command.params, words)).pop("help", False):
         command.print_help(out)
     else:
-        return command.perform(with_pids(command.params, given), out, err)
+        return command.main(with_pids(command.params, given), out, err)
     return 0
 
 

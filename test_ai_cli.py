@@ -17,6 +17,7 @@ import http.server
 import io
 import json
 import os
+import py_compile
 import random
 import re
 import select
@@ -62,8 +63,9 @@ if argv[:1] in (["models"], ["--list-models"], ["debug"]) or "--no-session-persi
     text, code = json.loads(os.environ.get("LISTINGS", "{}")).get(name, ["", 0])
     print(text, end="", file=sys.stderr if code else sys.stdout)
     sys.exit(code)
-if argv[:1] in (["--version"], ["auth"], ["login"], ["mcp"], ["export"]):
+if argv[:1] in (["--version"], ["auth"], ["login"], ["mcp"], ["export"], ["inspect"]):
     answers = {"mcp": '[{"name": "a.b"}]', "export": '{"directory": "/elsewhere"}'}
+    answers["inspect"] = '{"plugins": []}'
     print(answers.get(argv[0], os.environ.get("VERSION", "9.8.7")))
     print("key sk-SECRET", file=sys.stderr)
     sys.exit(argv[0] == "login")
@@ -292,6 +294,14 @@ def kill_hard(pid):
     os.kill(pid, signal.SIGTERM if WINDOWS else signal.SIGKILL)
 
 
+def kill_guard_first(pid):
+    """Kill a supervisor so that nothing clears up after it, as in a reboot."""
+    rows = subprocess.check_output(["ps", "-Aww", "-opid=", "-oppid=", "-ocommand="], text=True)
+    (guard,) = re.findall(rf"(?m)^ *(\d+) +{pid} .*ai-cli-guard", rows)
+    kill_hard(int(guard))
+    kill_hard(pid)
+
+
 class Client:
     """An MCP client that keeps every message it is sent."""
 
@@ -427,7 +437,10 @@ class Case(unittest.TestCase):
             self.cli("kill", ticket.name.partition("-")[2], code=None)
 
     def argv(self, *words):
-        return [*self.prefix, sys.executable, str(self.script_path), *map(str, words)]
+        """Compiling is most of a short command's time, so it is done once, except for a server."""
+        is_usual = self.script_path == SCRIPT and words[:1] not in (("mcp",), ("proxy",))
+        program = (is_usual and os.environ.get("AI_CLI_TEST_COMPILED")) or self.script_path
+        return [*self.prefix, sys.executable, str(program), *map(str, words)]
 
     def cli(self, *words, code=0, env=None, input=b"", cwd=None):
         options = {"env": {**self.env, **(env or {})}, "cwd": cwd or self.work, "timeout": 240}
@@ -1533,10 +1546,7 @@ class Lifetime(Case):
     def test_a_reader_cleans_up_when_the_guard_died_too(self):
         pid = self.start(script("child(start_new_session=True)", "gate('never')"))
         family = [*self.children(1), self.call_of(pid)["pid"]]
-        rows = subprocess.check_output(["ps", "-Aww", "-opid=", "-oppid=", "-ocommand="], text=True)
-        (guard,) = re.findall(rf"(?m)^ *(\d+) +{pid} .*ai-cli-guard", rows)
-        kill_hard(int(guard))
-        kill_hard(pid)
+        kill_guard_first(pid)
         self.assert_failure(self.wait(pid), "lost")
         self.assert_gone(family)
 
@@ -4085,6 +4095,23 @@ class Setup(StepsCase):
         setup = self.command("write('conf', 'template')")
         self.assertEqual(self.after_a_second_setup(setup), "one two")
 
+    def test_a_second_setup_replaces_what_the_first_wrote(self):
+        broken, good = (self.command(f"write('conf', {text!r})") for text in ("broken", "good"))
+        pid = self.change("pass", words=("--worktree", "--setup", broken))
+        self.change(
+            "assert open('conf').read() == 'good'", words=("--follow-up", pid, "--setup", good)
+        )
+
+    def test_work_that_a_setup_deleted_comes_back_private(self):
+        pid = self.change("write('key', 'x'); os.chmod('key', 0o600)")
+        self.change("pass", words=("--follow-up", pid, "--setup", "git clean -fdq"))
+        self.assertEqual((self.checkout(pid) / "key").stat().st_mode & 0o777, 0o600)
+
+    def test_a_stash_does_not_make_a_by_product_work(self):
+        words = "--worktree", "--setup", self.command(edit("a.txt", "1", "one"))
+        pid = self.change(shell("git stash -q && git stash pop -q"), words=words)
+        self.assertEqual(self.pending(pid), [])
+
     def test_a_second_setup_does_not_delete_saved_work(self):
         self.assertEqual(self.after_a_second_setup("git clean -fdxq"), "one two")
 
@@ -5436,6 +5463,16 @@ class Proxy(Case):
         )
         return client
 
+    def test_a_large_call_arrives_whole_both_ways(self):
+        arguments = {"value": 'é "arguments": {} \u2028\n' * 9000, "result": {"n": 1}}
+        result = self.proxy().call(self.mock.tools[0]["name"], **arguments)["result"]
+        self.assertEqual(result["structuredContent"]["arguments"], arguments)
+
+    def test_a_large_failure_is_redacted(self):
+        failure = {"isError": True, "content": [{"type": "text", "text": "x" * 70_000 + TOKEN}]}
+        self.mock.tricks["tools/call"] = [lambda h: h.reply(200, h.answer(failure))]
+        self.assertIn("x[hidden]", self.proxy().refusal(self.mock.tools[0]["name"]))
+
     def test_it_connects_only_when_needed(self):
         self.assertIn(self.mock.url, self.proxy().opened["instructions"])
         self.assertEqual(self.mock.seen, [])
@@ -6116,6 +6153,23 @@ class Names(Case):
         self.assertEqual(self.wait("fix")["pid"], pid)
 
 
+class NamedChains(Case):
+    def test_a_kill_by_name_says_that_the_run_before_goes_on(self):
+        first = self.start(script("gate()"), "--name", "job")
+        self.start("more", "--follow-up", "job")
+        self.assertIn(
+            f"Run {first}, which it follows, goes on", self.json("kill", "job")["message"]
+        )
+
+    def test_a_follow_ups_prompt_file_is_in_the_shells_folder(self):
+        pid = self.finish()["pid"]
+        (self.home / "task").write_text("the right one")
+        words = "--follow-up", pid, "--prompt-file", "task"
+        self.assertEqual(
+            self.call_of(self.start("", *words, cwd=self.home))["prompt"], "the right one"
+        )
+
+
 class Listing(Case):
     def listed(self, *words):
         return pids_of(self.json("ps", *words))
@@ -6211,6 +6265,26 @@ class ListedWork(WorktreeCase):
         self.json("ps")
         self.json("undo", self.pid)
         self.assertEqual(self.work_of_runs(), [("waiting", 2)])
+
+    def test_an_edit_by_hand_is_waiting(self):
+        self.json("apply", self.pid)
+        folder = Path(self.cli("open", "--path", self.pid).out[:-1])
+        self.json("ps")
+        (folder / "by hand").touch()
+        self.assertEqual(self.work_of_runs(), [("waiting", 1)])
+
+    @posix
+    def test_the_work_of_a_run_that_was_never_measured_is_waiting(self):
+        self.json("apply", self.pid)
+        pid = self.start(
+            script("gate(); write('f', 'x'); note('wrote'); gate('never')"), "--follow-up", self.pid
+        )
+        self.cli("diff", pid)
+        self.open_gate()
+        self.notes("wrote")
+        kill_guard_first(pid)
+        self.assert_failure(self.wait(pid), "lost")
+        self.assertEqual(self.work_of_runs()[1], ("waiting", 1))
 
     def test_saved_work_is_still_waiting(self):
         self.json("discard", self.pid)
@@ -6371,6 +6445,10 @@ exec(typed)
         follower = self.start(script("gate()"), "--follow-up", pid)
         self.assertIn(f"Run {follower} is still going", self.refusal("open", pid))
 
+    def test_a_worktree_that_another_run_is_using_is_refused(self):
+        follower = self.start(script("gate()"), "--follow-up", pid := self.change("pass"))
+        self.assertIn(f"Run {follower} is still going", self.refusal("open", pid))
+
     def test_a_run_without_a_session_is_refused(self):
         pid = self.finish(script("sys.exit(1)  # silent start"), "-m", "codex")["pid"]
         self.assertIn("no session", self.refusal("open", pid))
@@ -6486,6 +6564,15 @@ class Installing(Case):
         client = self.client(entry["command"], *entry["args"])
         result = client.tool("run", prompt="hi", workFolder=str(self.work), wait=True)
         self.assert_answer(result, "OK")
+
+    @posix
+    def test_uninstall_finds_its_programs_when_lib_is_a_link(self):
+        (self.home / "elsewhere").mkdir()
+        self.place.mkdir()
+        (self.place / "lib").symlink_to(self.home / "elsewhere")
+        self.cli("install")
+        self.output_of("uninstall")
+        self.assertEqual(os.listdir(self.place / "bin"), [])
 
     def test_it_works_after_the_download_is_gone(self):
         self.cli("install")
@@ -6628,6 +6715,76 @@ class Installing(Case):
     def test_the_printed_entry_serves_though_another_tool_has_our_name(self):
         self.anothers("ai-cli").write_text("theirs")
         self.assert_entry_serves(self.cli("install").out)
+
+
+@posix
+@needs_git
+class Manual(Case):
+    """The README's shell examples, as written, with an agent that edits a file or gives JSON."""
+
+    WORK = "say('{\"safe\": true}') if 'JSON Schema' in prompt else write('src/new.py', prompt)"
+    SECTIONS = re.split(r"(?m)^#+ ", (ROOT / "README.md").read_text("utf-8"))
+    EXAMPLES = {
+        section.partition("\n")[0]: "".join(re.findall(r"(?s)```sh\n(.*?)```", section))
+        for section in SECTIONS
+        if "```sh" in section
+    }
+
+    def setUp(self):
+        super().setUp()
+        busy = "'Document the' in prompt and 'Only those' not in prompt and gate()"
+        work = f"{busy}; {self.WORK} if not prompt.startswith('Review') else say('Fine')"
+        (self.home / "agent.py").write_text(STAND_IN.replace("\"say('OK')\"", repr(work)))
+        programs = {"make": "echo $1 >>~/made", "gh": 'echo "$@" >>~/asked'}
+        for name, command in {**programs, "python3": f'exec "{sys.executable}" "$@"'}.items():
+            (self.home / "bin" / name).write_text(f"#!/bin/sh\n{command}\n")
+            (self.home / "bin" / name).chmod(0o755)
+        self.env["PATH"] = f"{self.home}/.local/bin:{self.env['PATH']}"
+        self.repository({"src/a.py": "", "src/b.py": "", ".gitignore": "ai_cli.py\n"})
+        self.git("commit", "--allow-empty", "-qm", "second")
+        shutil.copy(SCRIPT, self.work)
+
+    def follow(self, heading):
+        """Run a section's examples, let its runs end, and return the list of them."""
+        install = "" if heading == "ai_cli.py" else "python3 ai_cli.py install\n"
+        argv = ["sh", "-ec", f"{install}{self.EXAMPLES[heading]}ai-cli wait --timeout 0"]
+        done = subprocess.run(argv, env=self.env, cwd=self.work, input=b"", capture_output=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return self.json("ps")
+
+    def test_every_example_is_tested_here(self):
+        tested = ["ai_cli.py", "Best of three", "An overnight batch", "Review and fix", "A CI job"]
+        self.assertEqual(list(self.EXAMPLES), [*tested, "A pull request"])
+
+    def test_the_first_screen(self):
+        self.follow("ai_cli.py")
+        self.assertIn("Add retries", (self.work / "src/new.py").read_text())
+        self.assertEqual(self.notes("made"), ["test"])
+
+    def test_best_of_three(self):
+        work = [(run["agent"], run["work"]) for run in self.follow("Best of three")]
+        self.assertEqual(work, [("claude", "waiting"), ("codex", "applied"), ("gemini", "waiting")])
+
+    def test_an_overnight_batch(self):
+        runs = self.follow("An overnight batch")
+        self.assertEqual(
+            [(r["status"], r["unapplied_files"]) for r in runs], [("completed", 1)] * 2
+        )
+
+    def test_review_then_fix(self):
+        outcomes = [run.get("error_kind", run["status"]) for run in self.follow("Review and fix")]
+        self.assertEqual(outcomes, ["completed"] * 3 + ["killed", "completed"])
+
+    def test_a_ci_job(self):
+        self.follow("A CI job")
+        self.assertEqual(json.loads((self.work / "result.json").read_text())["access"], "read-only")
+
+    def test_a_pull_request(self):
+        self.git("init", "-q", "--bare", origin := self.home / "origin")
+        self.git("remote", "add", "origin", origin)
+        self.follow("A pull request")
+        self.assertIn("flaky", self.git("show", "fix/cache:src/new.py", cwd=origin))
+        self.assertEqual(self.notes("asked"), ["pr create --head fix/cache --fill"])
 
 
 class Anywhere(Case):
@@ -6789,6 +6946,23 @@ class Properties(unittest.TestCase):
         answers = [json.loads(line) for line in done.stdout.splitlines()]
         self.assertEqual(sorted(a["id"] for a in answers if isinstance(a.get("id"), int)), asked)
         self.assertEqual((done.stderr, done.returncode), (b"", 0))
+
+    def test_a_large_message_is_passed_on_unchanged(self):
+        for _ in self.rounds:
+            inner = {"result": {"text": 'é"result":{}\n'}, "odd": self.rng.choice(ODD_VALUES)}
+            fields = [("id", 1), ("_meta", inner), ("result", {**inner, "long": "x" * 66_000})]
+            fields = self.rng.sample(fields, self.rng.randrange(1, 4))
+            style = {"indent": self.rng.choice([None, None, 1]), "ensure_ascii": False}
+            message = mutate_json(dict(fields), self.rng) if self.rng.random() < 0.3 else fields
+            text = json.dumps(dict(fields) if message is fields else message, **style)
+            text = text.encode(errors="backslashreplace").decode()
+            try:
+                meant = ai_cli.parse_json(text)
+            except ValueError:
+                self.assertRaises(ValueError, ai_cli.parse_message, text, "result")
+                continue
+            line = ai_cli.encode_message(ai_cli.parse_message(text, "result"), "result")
+            self.assertEqual((json.loads(line), b"\n" in line), (meant, False))
 
     def test_sse_events_survive_any_framing(self):
         for _ in self.rounds:
@@ -6972,7 +7146,11 @@ def main(jobs=1):
                 return super().run(suite)
             return super().run(lambda result: run_in_pool(tests, jobs, result))
 
-    result = unittest.main(exit=False, testRunner=Runner).result
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = os.environ["AI_CLI_TEST_COMPILED"] = os.path.join(folder, "ai_cli.pyc")
+        py_compile.compile(str(SCRIPT), compiled, doraise=True)
+        os.chmod(folder, 0o755)  # some tests run it as another user
+        result = unittest.main(exit=False, testRunner=Runner).result
     failed = len({getattr(test, "test_case", test) for test, _ in result.failures + result.errors})
     skipped = len(result.skipped)
     print(f"{result.testsRun - failed - skipped} passed, {failed} failed, {skipped} skipped")
