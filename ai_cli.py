@@ -5336,6 +5336,10 @@ class Worktree:
         inside = (run for run in ticket_holders() if is_within(os.path.realpath(run.cwd), here))
         return next((run for run in inside if not settle(run)), None)
 
+    def refuse_if_open(self) -> None:
+        if is_locked(self.vault.path("opened")):
+            raise Error(f"{self.path} is open in an agent's own interface; close that first.")
+
     def users_files(self) -> Checkout:
         if not os.path.isdir(self.root):
             raise Error(
@@ -6429,6 +6433,8 @@ class Plan:
             worktree = plan_worktree(self.folder, base)
         self.record.cwd = self.folder
         if worktree:
+            if self.record.access != "read-only":
+                worktree.refuse_if_open()
             at_top = self.folder == worktree.root
             below = "" if at_top else Git(self.folder)("rev-parse", "--show-prefix")
             self.record.cwd = os.path.normpath(os.path.join(worktree.path, below))
@@ -8001,7 +8007,7 @@ def render_results(call: Call, results: list[Result], timed_out: bool = False) -
     Param(
         "agent_arg",
         "texts",
-        "One more word for the agent's command line. Repeatable.",
+        "One more word for the agent's command line.",
         only="shell",
     ),
     Param("quiet", "flag", "Print just the pid.", "--quiet -q", only="shell"),
@@ -8116,10 +8122,11 @@ def list_row(run: Run) -> Json:
 
 def work_row(run: Run) -> Json:
     try:
-        tally = find_tally(Worktree(run.record.worktree))
+        tally = find_tally(worktree := Worktree(run.record.worktree))
     except (Error, OSError):  # `diff` says why
         return {"work": "unknown"}
-    return present(work=tally.state, unapplied_files=tally.files)
+    discarded = bool(tally.files) and not worktree.exists
+    return present(work=tally.state, unapplied_files=tally.files, discarded=discarded)
 
 
 @Operation(
@@ -8496,7 +8503,7 @@ def examine(backend: Backend) -> Json:
     """Ask a CLI about itself. What it prints of its login is never shown: it may hold a key."""
     found, agent = backend.locate(), backend.agent
     if not found["available"]:
-        install = f"Install it: {agent.install()}" if agent.package else "Install its program."
+        install = f"Install it: {agent.install()}" if backend.built_in else "Install its program."
         if found["lookup"] == "env":
             install = f"Fix or unset {backend.variable}, which names no program."
         return {**found, "nextStep": found.get("error") or install}
@@ -8717,6 +8724,7 @@ def apply_worktree(call: Call, arguments: Json) -> Json:
         changes = worktree.vault.changes(merge.ours, merge.writes)
     message = f"Applied {counted(len(changes), 'change')} to {worktree.root}"
     message += "; undo takes that back." if changes else "."
+    message += failure_note(worktree)
     if pending.kept:
         message += " Your uncommitted work that the agent dropped was kept; force would remove it."
     if merge.conflicts:
@@ -8726,14 +8734,22 @@ def apply_worktree(call: Call, arguments: Json) -> Json:
     return fit_lists(call, reply, changes=changes, **lists)
 
 
+def failure_note(worktree: Worktree) -> str:
+    """Unfinished or unchecked work may be wanted, but should not pass for the other kind."""
+    last = next((run for run in reversed(worktree.runs()) if not run.record.reviews), None)
+    ended = last and last.recorded_outcome()
+    if last and ended and ended.failed:
+        return f" Its last run, {last.pid}, had failed ({ended.kind})."
+    return ""
+
+
 def apply_to_branch(call: Call, pid: int, branch: str) -> Json:
     with held_worktree(pid) as worktree:
         first = next(iter(worktree.runs()), find_run(pid))
         pending = make_branch(worktree, branch, first.record.title + "\n")
         changes = worktree.vault.changes(pending.before, pending.after)
-    message = (
-        f"Made the branch {branch} with {counted(len(changes), 'change')}; no file was touched."
-    )
+    count = counted(len(changes), "change")
+    message = f"Made the branch {branch} with {count}; no file was touched.{failure_note(worktree)}"
     reply = {"pid": pid, "status": "applied", "branch": branch, "message": message}
     return fit_lists(call, reply, changes=changes, left_out=pending.work.left_out)
 
@@ -8782,6 +8798,7 @@ def discard_worktrees(call: Call, arguments: Json) -> Json:
 
 
 def work_to_save(worktree: Worktree, force: bool) -> Work | None:
+    worktree.refuse_if_open()
     if worktree.is_rebasing and not force:
         raise Error(
             f"A rebase is unfinished in {worktree.path}, so some commits would not be saved; "
@@ -10490,7 +10507,8 @@ def seconds_since(stamp: str) -> float:
 
 
 def dollars(amount: float) -> str:
-    return f"${amount:.2f}" if amount >= 0.095 else f"${amount:.3f}" if amount else ""
+    places = 2 if amount >= 0.095 else 3 if amount >= 0.001 else 4
+    return f"${amount:.{places}f}" if amount else ""
 
 
 def without_empty_columns(heads: str, rows: list[list[str]]) -> list[list[str]]:
@@ -10643,10 +10661,14 @@ def show_worktree(notes: Screen, result: Json) -> None:
         notes.line("The worktree has been discarded.", "dim")
 
 
+def awaits_apply(row: Json) -> bool:
+    return "unapplied_files" in row and "discarded" not in row
+
+
 def has_unapplied_work(pid: int) -> bool:
     """A result's `changes` are as they were when the run ended, and may have been applied since."""
     try:
-        return "unapplied_files" in work_row(find_run(pid))
+        return awaits_apply(work_row(find_run(pid)))
     except UnknownRun:
         return False
 
@@ -10705,8 +10727,18 @@ def view_results(out: Screen, err: Screen, results: list[Json]) -> None:
         out.wrapped("── ", headline(result), result["status"])
         show_result(out, out, result)
         out.line("")
-    out.table("PID STATUS MODEL VERIFY LINES TIME COST NAME", list(map(comparison, results)))
+    show_comparison(out, results)
     return show_notes(err, results)
+
+
+def show_comparison(out: Screen, results: list[Json]) -> None:
+    runs = [{"pid": result["pid"], "prompt": ""} for result in results]
+    with suppress(UnknownRun):  # cleanup has just taken one
+        runs = [list_row(find_run(result["pid"])) for result in results]
+    rows = list(map(comparison, results))
+    head, *lines = with_tasks(out, "PID STATUS MODEL VERIFY LINES TIME COST", rows, runs)
+    out.line(head, "dim")
+    out.write("".join(f"{line}\n" for line in lines))
 
 
 def comparison(result: Json) -> list[str]:
@@ -10718,22 +10750,18 @@ def comparison(result: Json) -> list[str]:
         f"+{added} -{removed}" if "changes" in result else "-",
         time_of(result) or "-",
         dollars(pick(result, float, "usage", "cost_usd")) or "-",
-        result.get("name", ""),
     ]
 
 
-# --- The list of runs ---
+# --- Tables of runs ---
 
 
 def view_runs(out: Screen, err: Screen, runs: list[Json]) -> None:
     """A folder is a heading and not a column, which leaves room for the task at 80 columns."""
     if not runs:
         return err.line('No runs to list. Start one: ai-cli run --wait "Say hello"')
-    table = without_empty_columns("PID STATUS MODEL AGE COST WORK TASK", list(map(run_cells, runs)))
-    tasks = told_apart(runs, out.measure(table)[0][-1])
-    for row, run, task in zip(table[1:], runs, tasks, strict=True):
-        row[-1] = task_lead(run) + task
-    head, *lines = out.layout(table)
+    rows = list(map(run_cells, runs))
+    head, *lines = with_tasks(out, "PID STATUS MODEL AGE COST WORK", rows, runs)
     by_folder: dict[str, str] = {}
     for run, line in zip(runs, lines, strict=True):  # the folder of the newest run comes last
         by_folder[run["workFolder"]] = by_folder.pop(run["workFolder"], "") + f"{line}\n"
@@ -10747,14 +10775,24 @@ def view_runs(out: Screen, err: Screen, runs: list[Json]) -> None:
 
 
 def run_cells(run: Json) -> list[str]:
-    files = run.get("unapplied_files")
+    work = counted(files, "file") if (files := run.get("unapplied_files")) else run.get("work", "")
     return [
         *(str(run["pid"]), status_of(run), model_of(run)),
         brief_duration(round(seconds_since(run["startTime"]))).replace(".0", ""),
         dollars(run.get("cost_usd", 0)),
-        counted(files, "file") if files else run.get("work", ""),
-        task_lead(run) + (run["prompt"] or "-"),
+        f"({work})" if "discarded" in run else work,
     ]
+
+
+def with_tasks(out: Screen, heads: str, rows: list[list[str]], runs: list[Json]) -> list[str]:
+    """The lines of a table, with a last column that says which task each run had."""
+    tasks = [task_lead(run) + (run["prompt"] or "-") for run in runs]
+    rows = [[*row, task] for row, task in zip(rows, tasks, strict=True)]
+    table = without_empty_columns(f"{heads} TASK", rows)
+    prompts = told_apart(runs, out.measure(table)[0][-1])
+    for row, run, prompt in zip(table[1:], runs, prompts, strict=True):
+        row[-1] = task_lead(run) + prompt
+    return out.layout(table)
 
 
 def task_lead(run: Json) -> str:
@@ -10799,7 +10837,7 @@ def total_of(runs: list[Json]) -> str:
     counts = {
         "going": sum(run["status"] == "running" for run in runs),
         "failed": sum(run["status"] == "failed" for run in runs),
-        "with work to apply": sum("unapplied_files" in run for run in runs),
+        "with work to apply": sum(map(awaits_apply, runs)),
     }
     parts = [counted(len(runs), "run"), *(f"{n} {what}" for what, n in counts.items() if n)]
     if costs := [run["cost_usd"] for run in runs if "cost_usd" in run]:
@@ -11233,6 +11271,10 @@ def pid_named(word: str) -> str:
     for run in reversed(runs):
         if name in (LAST, run.record.name):
             return str(run.pid)
+    for run in reversed(oldest_first(map(Run.load, run_folders()))):
+        if run.record.name == name and not is_here(run):
+            place = f"it is in {tilde(run.record.work_folder)}; go there, or give its pid"
+            raise UsageError(f"The run {quote(name)} is not under this folder: {place}, {run.pid}.")
     known = {LAST, *(run.record.name for run in runs)} if runs else ()
     hint = suggestion(name[:100], known, "give a pid from `ai-cli ps`.")
     raise UsageError(f"There is no run {quote(name)} under this folder; {hint}")
@@ -11274,8 +11316,9 @@ class Command:
             if flags := [flag for flag in param.flags if flag.startswith("-")]:
                 names = ", ".join([*(flag for flag in flags if len(flag) == 2), flags[0]])
                 choices = f"One of {', '.join(param.choices)}. " if param.choices else ""
+                repeats = " Repeatable." if param.item else ""
                 head = f"{names} {Param.KINDS[param.kind][2]}"
-                out.wrapped(f"  {head:<24} ", choices + param.shell_about)
+                out.wrapped(f"  {head:<24} ", choices + param.shell_about + repeats)
         if self.settings:
             out.line("\nSettings (QODALIS_CLI_ may stand for QCLI_):")
         for name, about in self.settings.items():
@@ -11387,10 +11430,16 @@ def open_run(given: Json, out: Screen, err: Screen) -> int:
         raise Error(f"The folder of run {run.pid}, {run.cwd}, is gone; put it back.")
     if worktree:
         append_file(worktree.vault.path("opened"))  # see `find_tally`
-    if reopening:
+    if not reopening:
+        (out.line if out.is_terminal else print)(run.cwd)
+        return 0
+    if run.marker.access != "full":
+        err.wrapped("", f"Your own settings apply here, not {run.marker.access} access.", "running")
+    with ExitStack() as stack:
+        if worktree:
+            worktree.refuse_if_open()
+            stack.enter_context(locked(worktree.vault.path("opened")))
         return hand_over_terminal(*reopening, run.cwd)
-    (out.line if out.is_terminal else print)(run.cwd)
-    return 0
 
 
 def reopen_command(run: Run) -> tuple[list[str], dict[str, str]]:
@@ -11474,7 +11523,7 @@ _ai_cli() {
     case $command:${COMP_WORDS[COMP_CWORD - 1]}:$word in
 RULES
     esac
-    [[ $offer = RUNS ]] && offer="last $(ai-cli ps -q --here 2>/dev/null)"
+    [[ $offer = RUNS ]] && offer=$(ai-cli completion runs 2>/dev/null)
     COMPREPLY=($(compgen -W "$offer" -- "$word"))
 }
 complete -o default -F _ai_cli ai-cli
@@ -11491,7 +11540,7 @@ _ai-cli() {
     case ${command}:${words[CURRENT - 1]}:${words[CURRENT]} in
 RULES
     esac
-    [[ $offer = RUNS ]] && offer="last $(ai-cli ps -q --here 2>/dev/null)"
+    [[ $offer = RUNS ]] && offer=$(ai-cli completion runs 2>/dev/null)
     compadd -- ${=offer} || _files
 }
 if [[ $funcstack[1] = _ai-cli ]]; then _ai-cli; else compdef _ai-cli ai-cli; fi
@@ -11509,7 +11558,7 @@ function __ai_cli
     switch "$command:$before[-1]:$word"
 RULES
     end
-    test "$offer" = RUNS; and set offer last (ai-cli ps -q --here 2>/dev/null)
+    test "$offer" = RUNS; and set offer (ai-cli completion runs 2>/dev/null)
     set -q offer[1]; or set offer (__fish_complete_path "$word")
     printf '%s\\n' $offer
 end
@@ -11517,7 +11566,7 @@ complete -c ai-cli -f -k -a '(__ai_cli)'
 """,
     ),
 }
-SHELL = Param("shell", "text", flags="SHELL", required=True, choices=tuple(COMPLETERS))
+SHELL = Param("shell", "text", flags="SHELL", required=True, choices=(*COMPLETERS, "runs"))
 
 
 def values_for(param: Param) -> Sequence[str]:
@@ -11545,7 +11594,13 @@ def completion_rules(commands: Mapping[str, Command]) -> Iterator[tuple[str, Ite
 
 
 def print_completion(commands: Mapping[str, Command], given: Json, out: Screen) -> int:
-    form, script = COMPLETERS[checked([SHELL], given, "shell")["shell"]]
+    if (shell := checked([SHELL], given, "shell")["shell"]) == "runs":
+        runs = runs_here()[::-1]
+        # A shell would expand any other name as it completed it.
+        names = (run.record.name for run in runs if re.fullmatch(r"[\w./-]+", run.record.name))
+        out.line("\n".join(dict.fromkeys([LAST, *names, *(str(run.pid) for run in runs)])))
+        return 0
+    form, script = COMPLETERS[shell]
     rules = completion_rules(commands)
     lines = (form.format(pattern=pattern, words=" ".join(words)) for pattern, words in rules)
     out.write(script.replace("RULES", "\n".join(lines)))
@@ -11603,7 +11658,8 @@ COMMANDS: dict[str, Command] = {
         OperationCommand(uninstall, view_uninstall, is_text=True),
         Command(
             "completion",
-            "Print a script that completes words in bash, zsh or fish.",
+            "Print a script that completes words in bash, zsh or fish. "
+            "The scripts call `completion runs` for the names and pids here.",
             [SHELL],
             lambda given, out, _: print_completion(COMMANDS, given, out),
         ),
@@ -11645,6 +11701,19 @@ def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
     return 0
 
 
+def leave_throwaway_environment() -> None:
+    """`uv run` and `pipx run` put an empty virtual environment, named by a hash, first on PATH.
+    Agents and checks would get its Python in place of the project's."""
+    first, *rest = os.get_exec_path()
+    is_hashed = re.fullmatch(r"(.*-)?[0-9a-f]{15,16}", os.path.basename(sys.prefix))
+    if is_hashed and sys.prefix != sys.base_prefix and os.path.dirname(first) == sys.prefix:
+        os.environ["PATH"] = os.pathsep.join(rest)
+        os.environ.pop("VIRTUAL_ENV", None)
+        for folder in map(os.path.dirname, reversed(rest)):  # the one that it had replaced, if any
+            if os.path.isabs(folder) and os.path.isfile(os.path.join(folder, "pyvenv.cfg")):
+                os.environ["VIRTUAL_ENV"] = folder
+
+
 def command_words() -> list[str]:
     mode = PROGRAM_MODES.get(os.path.basename(sys.argv[0]).removesuffix(".py"))
     return [mode, *sys.argv[1:]] if mode else sys.argv[1:]
@@ -11655,6 +11724,7 @@ def main() -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     out, err = Screen(sys.stdout or io.StringIO()), Screen(sys.stderr or io.StringIO())
+    leave_throwaway_environment()
     try:
         return dispatch_command(command_words(), out, err)
     except KeyboardInterrupt:
@@ -11663,7 +11733,10 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again to flush it
         if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` does
             return 0
-        err.line(f"ai-cli: {explain(error)}")
+        if err.is_terminal:
+            err.wrapped("ai-cli: ", harmless(explain(error)))
+        else:
+            err.line(f"ai-cli: {explain(error)}")
         return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
 
 

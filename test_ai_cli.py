@@ -2666,6 +2666,11 @@ class WorktreeApply(WorktreeCase):
         self.assertEqual(self.repository_state(), before[1])
         self.assertEqual((self.cli("diff", pid).out, self.json("result", pid)), ("", result))
 
+    def test_it_says_when_the_run_had_failed(self):
+        words = "--worktree", "--verify", "exit 1", "--attempts", 1
+        pid = self.finish(script("write('f', 'x')"), *words)["pid"]
+        self.assertIn(f"{pid}, had failed (verify)", self.json("apply", pid)["message"])
+
     def test_close_edits_merge(self):
         one, two = self.change(edit("a.txt", "3", "three")), self.change(edit("a.txt", "5", "five"))
         self.json("apply", one)
@@ -6266,6 +6271,10 @@ class ListedWork(WorktreeCase):
         self.json("undo", self.pid)
         self.assertEqual(self.work_of_runs(), [("waiting", 2)])
 
+    def test_discarded_work_is_not_counted_as_to_apply(self):
+        self.json("discard", self.pid)
+        self.assertRegex(self.cli("ps", "--text").out, r"(?s) \(2 files\) .*\n1 run\n")
+
     def test_an_edit_by_hand_is_waiting(self):
         self.json("apply", self.pid)
         folder = Path(self.cli("open", "--path", self.pid).out[:-1])
@@ -6379,9 +6388,11 @@ class SeveralRuns(GitCase):
     def test_results_end_with_a_comparison(self):
         good, bad = self.rivals()
         head, first, second = self.cli("wait", good, bad, "--text").out.splitlines()[-3:]
-        self.assertRegex(head, "^PID +STATUS +MODEL +VERIFY +LINES +TIME +COST$")
-        self.assertRegex(first, rf"^{good} +completed +opus +passed +\+2 -1 +\d\S+ +\$0.25$")
-        self.assertRegex(second, rf"^{bad} +failed \(verify\) +gpt-5.5 +failed +\+0 -1 +\d\S+ +-$")
+        self.assertRegex(head, "^PID +STATUS +MODEL +VERIFY +LINES +TIME +COST +TASK$")
+        self.assertRegex(first, rf"^{good} +completed +opus +passed +\+2 -1 +\d\S+ +\$0.25 +! ")
+        self.assertRegex(
+            second, rf"^{bad} +failed \(verify\) +gpt-5.5 +failed +\+0 -1 +\d\S+ +- +! "
+        )
 
     def test_one_result_has_no_comparison(self):
         done = self.cli("wait", self.start(), "--text")
@@ -6449,6 +6460,16 @@ exec(typed)
         follower = self.start(script("gate()"), "--follow-up", pid := self.change("pass"))
         self.assertIn(f"Run {follower} is still going", self.refusal("open", pid))
 
+    def test_a_worktree_is_not_discarded_under_an_open_session(self):
+        argv = self.argv("discard", pid := self.change("pass"))
+        self.opened(pid, f"import subprocess; sys.exit(subprocess.call({argv!r}))", code=1)
+        self.assertTrue(self.checkout(pid).exists())
+
+    def test_no_second_writer_joins_an_open_session(self):
+        argv = self.argv("run", "more", "--follow-up", pid := self.change("pass"))
+        self.opened(pid, f"import subprocess; sys.exit(subprocess.call({argv!r}))", code=1)
+        self.assertEqual(len(self.json("ps")), 1)
+
     def test_a_run_without_a_session_is_refused(self):
         pid = self.finish(script("sys.exit(1)  # silent start"), "-m", "codex")["pid"]
         self.assertIn("no session", self.refusal("open", pid))
@@ -6472,6 +6493,14 @@ class BashCompletion(Case):
             self.skipTest(f"needs {self.SHELL}")
         super().setUp()
         self.cli("install", "--prefix", self.home)
+
+    def test_a_name_is_completed(self):
+        self.finish("hi", "--name", "retries")
+        self.assertEqual(self.completed("result retr"), "retries")
+
+    def test_a_name_runs_no_command(self):
+        self.finish("hi", "--name", "l$(touch${IFS}mark)")
+        self.assertEqual((self.completed("result l"), os.listdir(self.work)), ("last", []))
 
     def completed(self, typed):
         """Type after `ai-cli`, press Tab, and return the last word."""
@@ -6817,6 +6846,17 @@ class Anywhere(Case):
             subprocess.run([*command, *words, "--cwd", folder], **options).stdout.decode(), "é✓\n"
         )
         self.assertIn(b"folder was deleted", subprocess.run([*command, *words], **options).stderr)
+
+    @posix
+    def test_a_script_runners_empty_environment_is_not_passed_on(self):
+        thrown, own = self.home / "ai-cli-0123456789abcdef", self.home / "own"
+        for folder in (thrown, own):
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        path = f"{own}/bin:{self.env['PATH']}"
+        env = {**self.env, "PATH": f"{thrown}/bin:{path}", "VIRTUAL_ENV": str(thrown)}
+        argv = [thrown / "bin/python", SCRIPT, "run", "-q", "hi"]
+        given = self.call_of(int(subprocess.check_output(argv, env=env, cwd=self.work)))["env"]
+        self.assertEqual((given["PATH"][: len(path)], given["VIRTUAL_ENV"]), (path, str(own)))
 
     def test_an_import_is_quiet(self):
         env = {**self.env, "PYTHONPATH": str(ROOT)}
