@@ -528,6 +528,8 @@ def as_list(value: Any) -> list[Any]:
 
 
 class Schema:
+    """A caller's JSON Schema. Making one checks the schema; `complaint` checks an answer."""
+
     def __init__(self, root: Any) -> None:
         """Raises UsageError for anything that `faults` could not check."""
         self.root, self.followed = root, {"#"}
@@ -539,6 +541,7 @@ class Schema:
             raise UsageError("The schema refers to itself without end; fix its $ref.") from None
 
     def check(self, schema: Any) -> None:
+        """Refuse a keyword that is unknown or holds the wrong thing, here or further in."""
         if not isinstance(schema, (dict, bool)):
             raise UsageError(f"{quote(schema)} is not a JSON Schema; give an object.")
         for keyword, value in pick(schema, dict).items():
@@ -1033,6 +1036,8 @@ else:
             return bool(select.select([self.fd], [], [], seconds)[0] and os.read(self.fd, 4096))
 
     class Process:
+        """One row of the process table."""
+
         def __init__(self, pid: int, parent: int, born: str, marker: str) -> None:
             self.pid, self.parent, self.marker = pid, parent, Marker(marker)
             self.identity = (pid, born)  # a pid alone may come to mean another process
@@ -2044,6 +2049,11 @@ class Agent:
 
 
 class ClaudeReader(Reader):
+    """Reads stream-json: whole messages of text and tool blocks, and a `result` for each turn.
+
+    After background work there is another turn, and so another `result`, in the same process.
+    """
+
     denial = r"No such tool available|[Pp]ermission to use .* denied"
     as_text = "To send it as text, put a space before the prompt."
     ERROR_KINDS = {
@@ -2133,6 +2143,8 @@ class ClaudeReader(Reader):
 
 
 class Claude(Agent):
+    """Claude Code. Below full access it is given only file tools, and none of anyone's settings."""
+
     name, title = "claude", "Claude Code"
     reader = ClaudeReader
     aliases = {"claude-ultra": {"model": "opus", "reasoning_effort": "max"}}
@@ -2217,6 +2229,11 @@ class Claude(Agent):
 
 
 class CodexReader(Reader):
+    """Reads `codex exec --json`: a thread of items, each of which starts and completes.
+
+    Its token counts are the whole session's, not the turn's.
+    """
+
     denial = r"Read-only file system|Operation not permitted"
     noise = r"^WARNING: |^- To "
     OTHER_CALLS = {"web_search": ["query"], "collab_tool_call": ["prompt"], "todo_list": ["items"]}
@@ -2277,6 +2294,8 @@ class CodexReader(Reader):
 
 
 class Codex(Agent):
+    """Codex. Below full access it still runs commands, inside its own sandbox."""
+
     name, title, prefix = "codex", "Codex", "gpt-"
     reader = CodexReader
     aliases = {
@@ -2367,6 +2386,8 @@ class Codex(Agent):
 
 
 class GeminiReader(FragmentReader):
+    """Reads stream-json, where a message comes in fragments. Retries show only on stderr."""
+
     denial = r'^Tool ".*" not found|denied by policy|not in workspace'
     noise = r"^(Warning: 256-color|YOLO mode|Ripgrep is not|\[STARTUP\])"
 
@@ -2408,6 +2429,8 @@ class GeminiReader(FragmentReader):
 
 
 class Gemini(Agent):
+    """Gemini CLI. Its access is set by an admin policy file, which outranks the user's rules."""
+
     name, title, prefix = "gemini", "Gemini", "gemini"
     reader = GeminiReader
     aliases = {"gemini-ultra": {"model": "gemini-3.1-pro-preview"}}
@@ -2499,6 +2522,8 @@ class Gemini(Agent):
 
 
 class ForgeReader(TextReader):
+    """Forge prints no JSON. A status line has a dot and a time; the rest is the answer."""
+
     has_end_marker = True
     noise = r"^[⠀-⣿]"  # its spinner
     TITLE = r"(?:●|⚠️?) +\[\d\d:\d\d:\d\d\] +(.*)"
@@ -2569,6 +2594,8 @@ class Forge(Agent):
 
 
 class OpenCodeReader(Reader):
+    """Reads steps made of parts. A step that finishes with `stop` is the end marker."""
+
     noise = r"^timestamp="
     logs_on_failure = True
     denial = r"unavailable tool|a rule which prevents you|rejected permission"
@@ -2622,6 +2649,8 @@ class OpenCodeReader(Reader):
 
 
 class OpenCode(Agent):
+    """OpenCode. Its access is that of an agent of its own kind, which we define for each run."""
+
     name, title, prefix = "opencode", "OpenCode", "oc-"
     reader = OpenCodeReader
     pattern, discovery = "oc-<provider/model>", "opencode models"
@@ -2719,6 +2748,8 @@ class OpenCode(Agent):
 
 
 class PiReader(Reader):
+    """Reads `--mode json`. A failure shows only in the last message's `stopReason`."""
+
     denial = r"^Tool \S+ not found"
 
     def read(self, event: Json, kind: str) -> None:
@@ -2809,6 +2840,8 @@ class Pi(Agent):
 
 
 class GrokReader(ClaudeReader):
+    """Grok copies Claude's format, except in how a tool's result is wrapped."""
+
     denial = r"Tool not found|Denied by permission policy"
     as_text = "To send it as text, begin the prompt with a word."
 
@@ -2835,6 +2868,8 @@ class GrokReader(ClaudeReader):
 
 
 class Grok(Agent):
+    """Grok. No flag turns off its plugins or a trusted folder, so it gets a home without them."""
+
     name, title, prefix = "grok", "Grok", "grok-"
     reader = GrokReader
     models = ("grok", "grok-4.6", "grok-4.5")
@@ -2962,6 +2997,8 @@ class Grok(Agent):
 
 
 class CopilotReader(Reader):
+    """Reads events that have a `type` and `data`. Its tokens come from a file; see REPORT."""
+
     denial = r"Permission denied|Tool '.*' does not exist"
 
     def prepare(self) -> None:
@@ -3006,6 +3043,8 @@ class CopilotReader(Reader):
 
 
 class Copilot(Agent):
+    """GitHub Copilot CLI. Like Grok, below full access it gets a home of its own."""
+
     name, title, prefix = "copilot", "Copilot", "copilot-"
     reader = CopilotReader
     pattern = "copilot-<model>"
@@ -3071,6 +3110,8 @@ class Copilot(Agent):
 
 
 class AntigravityReader(FragmentReader):
+    """Reads numbered steps, each updated until it is done. Written from its documents."""
+
     def read(self, event: Json, kind: str) -> None:
         kind = pick(event, str, "event")
         if kind == "init":
@@ -3168,6 +3209,8 @@ ACP_OPEN, ACP_SESSION, ACP_OPTION, ACP_PROMPT = 1, 2, 3, 4
 
 
 class AcpReader(FragmentReader):
+    """Reads the agent's side of the dialogue, as AcpDialogue copied it to the log."""
+
     COPILOT_ERROR = r"(?s)Error: (\d{3} |.*HTTP \d{3})"  # it gives a failure as its answer
 
     def prepare(self) -> None:
@@ -3315,6 +3358,8 @@ class AcpDialogue:
 
 
 class Acp(Agent):
+    """An agent from the config whose format is acp. The prompt goes by dialogue, not by stdin."""
+
     reader = AcpReader
     scale = ("low", "medium", "high")
     has_sessions = folder_bound = True
@@ -3398,6 +3443,7 @@ class Backend:
         self.max_parallel: int = entry.get("max_parallel", 0)
 
     def check(self, entry: Any) -> None:
+        """Refuse a bad entry. `Config.backend` puts the words into a sentence that names it."""
         fields = self.FIELDS if self.built_in else {**self.FIELDS, "command": list, "format": str}
         if not isinstance(entry, dict):
             raise Error("it must be an object")
@@ -3445,6 +3491,7 @@ class Backend:
         return str(found["resolvedPath"])
 
     def launch(self, cwd: str) -> Launch:
+        """Its program and environment. A desktop app's PATH may lack the Node that it needs."""
         program, path = self.program(), os.get_exec_path()
         beside = os.path.dirname(program)
         if beside not in path and find_program("node", [beside]):  # the Node it was installed for
@@ -4024,6 +4071,7 @@ def index_run(run: Run) -> None:
 
 
 def find_run(pid: int) -> Run:
+    """The run that has a pid. It is looked for in every work folder only if the index lacks it."""
     key = read_bytes(state_path("pids", str(pid))).decode(errors="replace")
     if re.fullmatch(r"[\w.-]+", key) and (known := Run.load(state_path("cwds", key, str(pid)))):
         return known
@@ -4116,6 +4164,7 @@ def settle(run: Run) -> Outcome | None:
 
 
 def declare_lost(run: Run) -> Outcome:
+    """Under the run's lock, so that of several readers only one buries it."""
     run.check_stored()
     with suppress(OSError), locked(run.path("lock")):  # others see it as running meanwhile
         return run.recorded_outcome() or bury(run)
@@ -4135,6 +4184,7 @@ def bury(run: Run, inside: bool = False) -> Outcome:
 
 
 def record_outcome(run: Run, outcome: Outcome) -> None:
+    """End a run. The rename is the moment, and the rest only tidies up."""
     outcome.end_time = timestamp(time.time())
     draft = run.path("exit-status.tmp")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -4155,6 +4205,7 @@ def remove_settings(run_id: str) -> None:
 
 
 def request_stop(run: Run, reason: bytes = b"") -> None:
+    """Leave a flag for the supervisor, and wake it. The `reason` is an interrupting run's pid."""
     try:
         append_file(run.path("stop"), reason)
     finally:
@@ -4345,6 +4396,7 @@ def summarise(run: Run) -> Facts:
 
 
 def refold(run: Run) -> Facts:
+    """Make the summary, answer and events again from the logs, which are the only truth."""
     fold, written = Fold(run), time.time()
     with suppress(OSError):
         written = os.stat(run.path("stdout.log")).st_mtime
@@ -5213,6 +5265,8 @@ class Applied(Record):
 
 
 class WorktreeState(Record):
+    """All that we remember of a worktree, apart from its files: state.json in its vault."""
+
     head = ""  # the commit that it began at, unless the repository had none
     branch = ""  # the user's at that time
     git_dir = ""  # noted at once, since an agent could point .git at settings that run a command
@@ -5234,6 +5288,8 @@ class WorktreeState(Record):
 
 
 class Journal(Record):
+    """Written before a swap begins: each file as it `was`, and as the swap `wrote` it."""
+
     id = ""
     worktree: Json = {}
     was: Files = {}
@@ -5447,6 +5503,11 @@ def write_work(worktree: Worktree, files: Files, permissions: dict[str, int]) ->
 
 
 def measure_checkout(worktree: Worktree) -> Work:
+    """Read the three versions of every path that may differ, by-products and all.
+
+    Those paths are the ones that git sees as changed since the fork, and the ones that we have had
+    to do with before, since an agent can hide a change from git by committing or ignoring it.
+    """
     state, checkout, work = worktree.state, worktree.agents_files(), Work()
     work.tip = checkout.commit()
     work.fork = fork_point(worktree, checkout, work.tip)
@@ -5629,6 +5690,7 @@ def record_changes(run: Run) -> None:
 
 
 def plan_swap(worktree: Worktree, before: Files, after: Files, markers: bool = False) -> Swap:
+    """Work out a merge into the user's files, without changing any."""
     swap = Swap(worktree.users_files(), before, after)
     older = (path for path in worktree.state.start if after.get(path))  # and not dropped
     swap.follow_renames(worktree.state.head, older)
@@ -5877,6 +5939,7 @@ def checked_out(worktree: Worktree) -> Iterator[None]:
 
 
 def create_checkout(worktree: Worktree) -> None:
+    """A new worktree: the commit's files, then the user's uncommitted work, then ignored files."""
     git, base = Git(worktree.root), pick(worktree.record, str, "base")
     if os.path.exists(worktree.home):  # from an attempt that was cut short
         remove_checkout(worktree)
@@ -5975,6 +6038,7 @@ def ignored_to_copy(users: Checkout) -> set[str]:
 
 
 def finish_checkout(worktree: Worktree) -> None:
+    """Copy in the ignored files that are wanted, and only then mark the checkout as whole."""
     state, agents = worktree.state, worktree.agents_files()
 
     def is_free(path: str) -> bool:
@@ -6203,6 +6267,7 @@ def digest(last: Run) -> str:
 
 
 def retell(run: Run, room: int) -> str:
+    """One run's part of a digest, in about `room` characters."""
     summarise(run)
     ending = run.outcome or Outcome(run.steps[-1].dump())  # a run retells itself to its fallback
     calls = (event for event, _ in run.events() if event.get("phase") == "completed")
@@ -6398,6 +6463,7 @@ class Plan:
         self.record.marker = f"{access}:{deepest}:{'.'.join([*parent.ids, new_id()])}"
 
     def choose_model(self) -> Choice:
+        """The one asked for, or else that of the run before. Its effort stays, if it can."""
         config, requested = self.config, self.model
         if self.source and not requested:  # as it was resolved then, whatever the alias means today
             choice = Choice(turn_with(self.source, self.given.get("session_id", "")).dump())
@@ -6421,6 +6487,7 @@ class Plan:
         return backend
 
     def choose_worktree(self) -> None:
+        """Stay in the worktree of the run before, or name a new one; and find the folder in it."""
         base, worktree = self.given.get("base", ""), None
         wanted = base or self.given.get("worktree")
         # Forks of one session may each ask for a worktree of their own, and work side by side.
@@ -6510,6 +6577,7 @@ class Plan:
                 )
 
     def job(self) -> Job:
+        """Fill in the rest of the record, and pack it with what is too large or secret to store."""
         record, job, source = self.record, Job(), self.source
         record.format, record.work_folder = STORE_FORMAT, self.folder
         record.key = file_key(os.path.realpath(self.folder))
@@ -6579,6 +6647,7 @@ class Planner:
             yield
 
     def first_turn(self) -> ReadyStep:
+        """Put the run's input together from the runs that it reviews, follows or comes after."""
         record, job = self.record, self.job
         reviewed, followed = Run.at(record.reviews), [None, *lineage(record.follows)][-1]
         source = reviewed or followed
@@ -6935,6 +7004,7 @@ class Runner:
         self.has_spare = False  # a fallback could take over
 
     def start(self, ready: ReadyStep) -> None:
+        """Start a step's process, with files for its three streams, so that it needs no one."""
         run, launch, number = self.run, ready.launch, len(self.steps)
         names = ("stdin.txt", "stdout.log", "stderr.log")
         paths = [run.path(step_file(name, number)) for name in names]
@@ -7150,6 +7220,7 @@ class Runner:
         return output
 
     def save(self) -> None:
+        """Write what has newly been folded. The summary goes last, since it seals the rest."""
         run, facts = self.run, self.fold.facts
         events, answer, restarted = self.fold.take(time.time())
         if not self.saving:
@@ -7171,6 +7242,7 @@ class Runner:
             note_session(session_id, self.run)
 
     def judge(self, code: int) -> Outcome:
+        """The outcome of an agent that exited by itself. Exit 0 is not enough for success."""
         facts, reader = self.fold.facts, self.fold.reader
         if wrong := self.session_failure():
             return wrong
@@ -7202,6 +7274,7 @@ class Supervisor:
     """Owns one run, from its place in the queue to its outcome."""
 
     def __init__(self, job: Job) -> None:
+        """All that happens before the launcher has its answer. An error here leaves no run."""
         self.job, self.record = job, RunRecord(job.record)
         self.planner = Planner(job, self.record)
         self.first: ReadyStep | None = None  # the agent's first turn, once it has been prepared
@@ -7229,6 +7302,7 @@ class Supervisor:
         self.record.adopt(self.first.step)
 
     def join_queue(self) -> None:
+        """Get a pid and publish the run. One lock covers both, so tickets are in true order."""
         with store_lock():
             active = active_runs()
             refuse_clash(self.job, self.record, active)
@@ -7355,6 +7429,7 @@ class Supervisor:
         return Run(self.run.folder, RunRecord(self.record.dump()))
 
     def perform(self, ready: ReadyStep) -> Outcome:
+        """Take one step to its end. The first may have been started already, by `take_slot`."""
         runner, worktree = self.runner, self.planner.worktree
         is_command = ready.step.kind != "agent"
         runner.has_spare = bool(self.planner.spares) and not is_command
@@ -7417,6 +7492,7 @@ class Supervisor:
         return outcome, MISMATCH_PROMPT.format(complaint=complaint)
 
     def run_to_end(self) -> None:
+        """The rest of the supervisor's life. The outcome is on disk before the lock is let go."""
         runner = self.runner
         try:
             outcome = self.wait_for_others() or self.wait_for_slot() or self.take_steps()
@@ -7732,6 +7808,7 @@ class Result:
     """A run's result object, which can be rendered at any size."""
 
     def __init__(self, run: Run, room: int | None, verbose: bool = False, offset: int = 0) -> None:
+        """Read the run once. `render` may then be tried at many sizes."""
         self.run, self.verbose, self.offset = run, verbose, offset
         self.facts, self.steps = summarise(run), run.steps
         self.message = run.answer(offset, None if room is None else room + 1)
@@ -8191,6 +8268,7 @@ class Window:
     )
 
     def __init__(self, pid: int, position: int | None, with_tools: bool) -> None:
+        """Begin at a cursor's `position` in the events or, with none, at this moment."""
         self.pid, self.with_tools = pid, with_tools
         self.found: list[tuple[Json, int]] = []  # each with the position after it
         self.run: Run | None = None
@@ -8353,6 +8431,7 @@ def kill_runs(call: Call, arguments: Json) -> Json | list[Json]:
 
 
 def stop_runs(runs: list[Run]) -> list[Json]:
+    """Ask each run's supervisor to stop it, and wait. No signal is sent from here."""
     going = oldest_first(run for run in runs if not settle(run))
     for run in going:
         if not run.id:
@@ -8798,6 +8877,7 @@ def discard_worktrees(call: Call, arguments: Json) -> Json:
 
 
 def work_to_save(worktree: Worktree, force: bool) -> Work | None:
+    """Measure a worktree that is about to go, and refuse if something in it would be lost."""
     worktree.refuse_if_open()
     if worktree.is_rebasing and not force:
         raise Error(
@@ -9032,6 +9112,7 @@ class Server:
         self.send({"jsonrpc": "2.0", **rpc_error(code, message)})
 
     def receive(self, line: bytes) -> None:
+        """Act on one line, which holds a message or, in one old revision, a batch of them."""
         try:
             message = parse_message(line.decode("utf-8-sig"), "params", "arguments")
         except ValueError as error:
@@ -9271,6 +9352,8 @@ class Task(Record):
 
 
 class ToolCall(Call):
+    """A call from an MCP client. Its reply must fit, and come before the client gives up."""
+
     room = REPLY_BYTES
 
     def __init__(self, request: Request, own_runs: dict[int, str]) -> None:
@@ -9296,6 +9379,8 @@ class ToolCall(Call):
 
 
 class AgentServer(Server):
+    """What `ai-cli mcp` serves. It keeps nothing but the list of the runs that it started."""
+
     info = {"name": "ai_cli_mcp", "version": __version__}
 
     def __init__(self) -> None:
@@ -9448,6 +9533,7 @@ def check_env_file(text: str, path: str) -> None:
 
 
 def normalize_url(given: str, variable: str) -> str:
+    """The server's base URL, with no MCP path, default port or credentials in it."""
     from urllib.parse import quote as percent_encode
     from urllib.parse import urlsplit
 
@@ -9741,6 +9827,7 @@ class Exchange:
             raise self.classify(error) from None
 
     def classify(self, error: Exception) -> RemoteError:
+        """Turn a failure of the socket or of TLS into an error that names the setting to check."""
         import http.client
         import ssl
 
@@ -9800,6 +9887,7 @@ class Exchange:
         )
 
     def open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        """urllib calls this to send the request, on a kept connection if there is a fresh one."""
         import http.client
         import ssl
 
@@ -9995,6 +10083,7 @@ class Account:
         self.pool, self.rejections = Pool(config), Rejections(config)
 
     def sign_in(self) -> str:
+        """Get a session token. A refusal is remembered, so that it is not provoked again."""
         config = self.config
         if self.sign_in_refusal and time.monotonic() < self.sign_in_refusal[1]:
             raise self.sign_in_refusal[0]
@@ -10020,6 +10109,7 @@ class Account:
     def send(
         self, exchange: Exchange, method: str, path: str, session: Json, body: bytes | None = None
     ) -> None:
+        """Send a request with the session's headers. An HTTP error is raised as Refused."""
         headers = {
             "Accept": "application/json, text/event-stream",
             "User-Agent": f"ai-cli/{__version__}",
@@ -10145,6 +10235,7 @@ class Channel:
                 self.session = None
 
     def connect(self) -> Json:
+        """Sign in if need be, and open an MCP session."""
         if self.session:
             return self.session
         if self.config.user and not self.account.token:
@@ -10190,6 +10281,7 @@ class Channel:
         request: Request | None = None,
         deadline: float = 0,
     ) -> Json:
+        """One request and its answer. A write that fails after it was sent is `in_doubt`."""
         number = next(self.ids)
         message = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
         is_verbatim = isinstance(params.get("arguments"), Verbatim)
@@ -10850,6 +10942,7 @@ def total_of(runs: list[Json]) -> str:
 
 
 def show_events(out: Screen, events: Iterable[Json]) -> None:
+    """A conversation, with each tool call shown once, whether or not its start was seen."""
     begun = set()
     for event in events:
         if event["kind"] == "prompt":
@@ -11042,6 +11135,10 @@ gc.freeze()
 gc.enable()
 sys.exit(ai_cli.main())
 """
+COMPILER = """\
+import importlib.util, py_compile, sys
+py_compile.compile(sys.argv[1], importlib.util.cache_from_source(sys.argv[1]), optimize=2)
+"""
 PREFIX = Param("prefix", "text", "The folder above bin; default ~/.local.", never_empty=True)
 
 
@@ -11076,8 +11173,8 @@ class Installation:
             raise Error("A piped script cannot copy itself; save ai_cli.py, and install from that.")
         os.makedirs(self.library, exist_ok=True)
         replace_file(self.module, text, 0o644)
-        # With the flags that will load it. A traceback's column numbers are a tenth of its size.
-        argv = [self.python, "-IS", "-Xno_debug_ranges", "-m", "py_compile", self.module]
+        # Without docstrings or a traceback's column numbers, which would only cost memory.
+        argv = [self.python, "-IS", "-Xno_debug_ranges", "-c", COMPILER, self.module]
         if complaint := capture(argv)[2].strip():
             raise Error(f"{self.module} could not be compiled: {one_line(complaint, 300)}")
         replace_file(self.starter, self.start_script(), 0o644)
@@ -11348,6 +11445,7 @@ class OperationCommand(Command):
         self.is_text, self.is_stream = is_text, is_stream
 
     def run_operation(self, given: Json, out: Screen, err: Screen) -> int:
+        """A result counts as read only after it has been printed without an error."""
         as_json, call = wants_json(given, out.is_terminal or self.is_text), ShellCall(out, err)
         given = {name: value for name, value in given.items() if name not in ("json", "text")}
         call.is_quiet = given.get("quiet", False)
@@ -11378,6 +11476,8 @@ class OperationCommand(Command):
 
 
 def prepare_run(call: ShellCall, given: Json) -> None:
+    """Add what only a shell has: the current folder, stdin, a schema's file, and signals."""
+
     def kill_it() -> str:
         return "".join(f"{one['pid']}: {one['message']}" for one in stop_runs(call.new_runs))
 
@@ -11418,6 +11518,7 @@ def judge_kill(given: Json, reply: Json | list[Json]) -> int:
 
 
 def open_run(given: Json, out: Screen, err: Screen) -> int:
+    """Hand the terminal to the agent's CLI, or with --path only say where it worked."""
     run = find_run(checked([PID], given, "shell")["pid"])
     run = [run, *lineage(run.address)][-1]
     reopening = None if given.get("path") else reopen_command(run)
@@ -11681,6 +11782,7 @@ def print_overview(out: Screen, prefix: str) -> None:
 
 
 def dispatch_command(words: list[str], out: Screen, err: Screen) -> int:
+    """Find the command that the words name, and run it or print its help."""
     if words[:1] == ["help"] and words[1:]:
         words = [*words[1:], "--help"]
     if words[:1] == ["alias"] and words[1:] and not words[1].startswith("-"):
@@ -11720,6 +11822,7 @@ def command_words() -> list[str]:
 
 
 def main() -> int:
+    """The command line's edge: an expected failure becomes one sentence and an exit code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
