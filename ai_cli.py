@@ -10733,7 +10733,7 @@ def show_result(out: Screen, notes: Screen, result: Json) -> None:
         notes.wrapped("Steps: ", ", ".join(steps))
     if "denied_tools" in result:
         notes.line(f"Denied: {', '.join(map(str, result['denied_tools']))}", "running")
-    if "worktree" in result and result["status"] != "running":
+    if "worktree" in result and result["status"] != "running" and "review_of" not in result:
         show_worktree(notes, result)
 
 
@@ -10839,7 +10839,7 @@ def comparison(result: Json) -> list[str]:
     return [
         *(str(result["pid"]), status_of(result), model_of(result)),
         {True: "passed", False: "failed"}.get(dig(result, "verify", "passed"), "-"),
-        f"+{added} -{removed}" if "changes" in result else "-",
+        f"+{added} -{removed}" if "changes" in result and "review_of" not in result else "-",
         time_of(result) or "-",
         dollars(pick(result, float, "usage", "cost_usd")) or "-",
     ]

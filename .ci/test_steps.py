@@ -93,7 +93,7 @@ class Steps(Real):
                     lambda pid=pid, word=word: has_come(client.tool("get_result", pid=pid), word)
                 )
                 steered = client.tool(
-                    "run", prompt="Which word? [[say ", follow_up=pid, interrupt=True
+                    "run", prompt="Which word? [[say it", follow_up=pid, interrupt=True
                 )
                 result = self.wait(steered["pid"])
                 asked = [body for body in self.sent().split("\n") if "Which word?" in body]
