@@ -704,7 +704,10 @@ if sys.platform == "win32":
         return os.path.expanduser("~")
 
     def bytes_waiting(fd: int) -> int:
-        return os.fstat(fd).st_size  # which for a pipe is what it holds
+        import stat
+
+        status = os.fstat(fd)  # a pipe's size is what it holds, but a file may have been read
+        return status.st_size - (os.lseek(fd, 0, 1) if stat.S_ISREG(status.st_mode) else 0)
 
     @contextmanager
     def time_limit(seconds: float) -> Iterator[None]:
