@@ -242,7 +242,7 @@ class Faults(Stress):
         done = self.in_namespace(
             "--mount",
             f"""
-            mount -t tmpfs -o size=2m tmpfs {self.store}
+            mount -t tmpfs -o size=4m tmpfs {self.store}
             a=$(ai run -q <early); b=$(ai run -q <late)
             until [ "$(cat ../ready 2>/dev/null | wc -l)" = 2 ]; do sleep 0.05; done
             cat /dev/zero >{self.store}/filler 2>/dev/null || true
