@@ -1612,13 +1612,14 @@ class LifetimeWithoutProc(Lifetime):
 
 
 class Queue(Case):
-    def test_forty_runs_from_two_servers_go_in_order_two_at_a_time(self):
+    def test_many_runs_from_two_servers_go_in_order_two_at_a_time(self):
         clients = [self.server({"AI_CLI_MAX_PARALLEL": "2"}) for _ in "ab"]
         prompt = script("a = time.time(); gate(); time.sleep(.02); say(f'{a} {time.time()}')")
-        started = [
-            clients[n % 2].tool("run", prompt=prompt, workFolder=str(self.work)) for n in range(41)
-        ]
-        self.assertEqual([one.get("queued", False) for one in started], [False] * 2 + [True] * 39)
+        # Wine keeps a descriptor for each probe of a held lock, and a long queue uses them all.
+        count, given = 12 if WINDOWS else 41, {"prompt": prompt, "workFolder": str(self.work)}
+        started = [clients[n % 2].tool("run", **given) for n in range(count)]
+        queued = [one.get("queued", False) for one in started]
+        self.assertEqual(queued, [False] * 2 + [True] * (count - 2))
         pids = [one["pid"] for one in started]
         self.assertTrue(self.json("result", pids[5])["queued"])
         self.assertEqual(self.json("kill", pids.pop(5))["status"], "terminated")
